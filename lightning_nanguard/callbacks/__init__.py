@@ -1,0 +1,1 @@
+"""The public callbacks. They decide when; the packages below them decide what."""

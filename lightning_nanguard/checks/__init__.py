@@ -1,0 +1,1 @@
+"""Detection: what is non-finite, and what is about to be."""

@@ -1,0 +1,1 @@
+"""Every private name of torch and Lightning that the package uses."""

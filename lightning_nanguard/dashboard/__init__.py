@@ -1,0 +1,1 @@
+"""The TensorBoard plugin. It imports neither torch nor Lightning."""

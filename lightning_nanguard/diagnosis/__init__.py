@@ -1,0 +1,1 @@
+"""Replay of a failed step, to find where its harmful value was born and why."""

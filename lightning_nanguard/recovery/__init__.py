@@ -1,0 +1,1 @@
+"""Snapshots, the recovery ladder, remedies and stage changes."""

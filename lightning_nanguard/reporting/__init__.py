@@ -1,0 +1,1 @@
+"""Records as text, in the journal and in the loggers."""

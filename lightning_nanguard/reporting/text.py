@@ -1,0 +1,119 @@
+"""Incidents and findings as plain text."""
+
+from __future__ import annotations
+
+import os
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from lightning_nanguard.records import Finding, Incident
+
+_WIDTH = 116
+_SYMPTOMS = {"exception": "exception from a non-finite value", "spike": "loss spike"}
+_SHOWN_EVIDENCE = {"library": "Inside", "behind": "Behind", "stage": "Stage", "device": "Device", "partial": "Partial"}
+
+
+def printable(text: object) -> str:
+    """One line, with control characters spelt out so that a user's names cannot drive a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def fenced(text: str) -> str:
+    """Markdown that shows `text` as it is."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}\n{text}\n{fence}"
+
+
+def headline(incident: Incident) -> str:
+    symptom = _SYMPTOMS.get(incident.symptom, f"non-finite {incident.symptom}")
+    where = [f"epoch {incident.epoch}"]
+    if incident.batch_idx is not None:
+        where.append(f"batch {incident.batch_idx}")
+    if "ranks" in incident.evidence and incident.rank is not None:
+        where.append(f"rank {incident.rank} on {incident.host}")
+    return printable(f"NaNGuard: {symptom} at step {incident.step} ({', '.join(where)}): {incident.cause}")
+
+
+def report(incident: Incident) -> str:
+    lines = [headline(incident), *_location(incident)]
+    if incident.explanation:
+        lines += _wrapped("", incident.explanation)
+    for key, label in _SHOWN_EVIDENCE.items():
+        if key in incident.evidence:
+            lines += _wrapped(label, incident.evidence[key])
+    if incident.samples:
+        ids = f" (ids {listed(incident.sample_ids)})" if incident.sample_ids else ""
+        lines += _wrapped("Samples", f"{listed(incident.samples)} of the batch{ids}")
+    width = max((len(experiment.change) for experiment in incident.experiments), default=0)
+    for index, experiment in enumerate(incident.experiments):
+        lines.append(printable(f"  {'' if index else 'Tested':8}{experiment.change:{width}}    {experiment.result}"))
+    for label, text in (("Done", incident.done), ("Fix", incident.advice), ("Saved", incident.folder)):
+        if text:
+            lines += _wrapped(label, text)
+    lines += _wrapped("Docs", f"docs/causes.md#{incident.cause}")
+    return "\n".join(lines)
+
+
+def full_report(incident: Incident) -> str:
+    """The report, followed by the path and the evidence that it leaves out."""
+    lines = [report(incident)]
+    for index, hop in enumerate(incident.path):
+        site = f" at {os.path.basename(hop.file)}:{hop.line}" if hop.file else ""
+        site += f" in {hop.place}" if hop.place else ""
+        what = f"{hop.op} ({hop.phase}, {hop.dtype}){site}: {hop.count} of {hop.size} {hop.value}"
+        lines.append(printable(f"  {'' if index else 'Path':8}{what}"))
+    rest = [f"{key}: {text}" for key, text in incident.evidence.items() if key not in _SHOWN_EVIDENCE]
+    for index, text in enumerate(rest):
+        lines += _wrapped(" " if index else "Facts", text)
+    return "\n".join(lines)
+
+
+def repeat_line(incident: Incident, count: int) -> str:
+    first = f"{incident.cause} of step {incident.repeats}"
+    return printable(f"NaNGuard: the {first} has now occurred {count} times (step {incident.step}): {incident.done}")
+
+
+def finding_text(finding: Finding) -> str:
+    place = f" in {finding.place}" if finding.place else ""
+    title = printable(f"NaNGuard {finding.severity} at step {finding.step}: {finding.code}{place}")
+    return "\n".join([title, *_wrapped("", finding.message)])
+
+
+def summary(causes: Mapping[str, int], lost_steps: int, rollbacks: int, findings: Iterable[Finding]) -> str:
+    """What happened in a run, in one or two lines. Empty if nothing did."""
+    parts = []
+    if causes:
+        counts = ", ".join(f"{count} {cause}" for cause, count in Counter(causes).most_common())
+        parts.append(f"{plural(sum(causes.values()), 'incident')} ({counts})")
+        parts += [plural(lost_steps, "step") + " lost", plural(rollbacks, "rollback")]
+    if codes := [finding.code for finding in findings if finding.severity == "warning"]:
+        parts.append(f"{plural(len(codes), 'warning')} ({', '.join(dict.fromkeys(codes))})")
+    return printable("NaNGuard summary: " + ", ".join(parts)) if parts else ""
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    texts = list(map(str, items))
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
+def _location(incident: Incident) -> list[str]:
+    kind = f" ({incident.evidence['class']})" if "class" in incident.evidence else ""
+    place = f"in {incident.place}{kind}" if incident.place else ""
+    if not incident.file:
+        return [printable(f"  {place}")] if place else []
+    inside = incident.file.startswith(os.getcwd() + os.sep)
+    site = f"{os.path.relpath(incident.file) if inside else incident.file}:{incident.line}"
+    code = [printable(f"      {text.strip()}") for number, text in incident.source if number == incident.line]
+    return [printable("  " + ", ".join(filter(None, [site, place]))), *code]
+
+
+def _wrapped(label: str, text: str) -> list[str]:
+    first = f"  {label:8}" if label else "  "
+    options = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.TextWrapper(_WIDTH, first, " " * len(first), **options).wrap(printable(text))  # type: ignore[arg-type]
