@@ -1,0 +1,129 @@
+// The open incident or finding.
+
+import { fill, h, whenChanged } from "./dom.js";
+import { basename, number, printable, whole } from "./format.js";
+import { icon, kindOf } from "./marks.js";
+
+const SYMPTOMS = new Map([["exception", "Exception from a non-finite value"], ["spike", "Loss spike"]]);
+const MOST_SAMPLES = 24;
+const MOST_HOPS = 8;
+
+export function createDetail({ select }) {
+  const [heading, pager, body] = [h("div.heading"), h("div.pager"), h("div.body")];
+  const element = h("section.card.detail", h("header", heading, pager), body);
+  const [changed, pagerChanged] = [whenChanged(), whenChanged()];
+
+  function update({ run, overview, selected, incident }) {
+    element.hidden = !selected;
+    if (!selected) return;
+    const isIncident = "cause" in selected;
+    if (isIncident && incident?.id !== selected.id) return; // still loading: the last one stays until then
+    const family = isIncident ? overview.incidents.filter(({ group }) => group === selected.group) : [];
+    const index = family.findIndex(({ id }) => id === selected.id);
+    const turn = (by, label, text) => h("button", { "aria-label": label, "data-key": label, disabled: family[index + by] ? null : "", onclick: () => select(family[index + by]) }, text);
+    pagerChanged([run, selected.id, family.length], () => {
+      fill(pager, family.length > 1 && [turn(-1, "Previous repeat", "‹"), `${whole(index + 1)} of ${whole(family.length)}`, turn(1, "Next repeat", "›")]);
+    });
+    changed([run, selected.id], () => {
+      fill(heading, icon(kindOf(selected)), h("h2", selected.cause ?? selected.code), h("span.muted", `step ${whole(selected.step)}`));
+      fill(body, isIncident ? incidentBody(incident) : findingBody(selected));
+    });
+  }
+  return { element, update };
+}
+
+function findingBody({ place, severity, message }) {
+  return [h("p.muted", severity, place && [" in ", h("code", place)]), h("p.message", message)];
+}
+
+function incidentBody(incident) {
+  const { done, remedy, advice } = incident;
+  return [
+    h("p.muted", circumstances(incident)),
+    incident.explanation && h("p.explanation", incident.explanation),
+    source(incident),
+    incident.borrowed && h("p.muted", `A repeat: the source, the path and the experiments are those of step ${whole(incident.repeats)}.`),
+    h(
+      "dl",
+      entry("Done", [h(`span.action.${kindOf(incident)}`, incident.action), " ", done, remedy && [" (remedy ", h("b", remedy), ")"]]),
+      advice && h("div.fix", h("dt", "Fix"), h("dd", advice)),
+      entry("Tested", experiments(incident.experiments ?? [])),
+      entry("Samples", samples(incident)),
+      entry("Path", path(incident.path ?? [])),
+      entry("Facts", facts(incident)),
+      entry("Saved", incident.folder && h("code.folder", incident.folder)),
+    ),
+  ];
+}
+
+const entry = (label, content) => content && h(`div.${label.toLowerCase()}`, h("dt", label), h("dd", content));
+
+function circumstances({ symptom, phase, epoch, batch_idx: batch, onset, rank, host, evidence }) {
+  return [
+    SYMPTOMS.get(symptom) ?? `Non-finite ${printable(symptom ?? "value")}`,
+    phase && `${printable(phase)} phase`,
+    epoch != null && `epoch ${printable(epoch)}${batch == null ? "" : `, batch ${printable(batch)}`}`,
+    onset != null && `began at step ${whole(onset)}`,
+    evidence?.ranks && rank != null && `rank ${printable(rank)}${host ? ` on ${printable(host)}` : ""}`,
+  ].filter(Boolean).join(" · ");
+}
+
+function source({ file, line, place, evidence, source: given }) {
+  if (!file && !place) return null;
+  const lines = (given ?? []).map(([at, text]) => [at, printable(text ?? "")]);
+  const indent = Math.min(...lines.map(([, text]) => text.search(/\S/)).filter((width) => width >= 0));
+  const row = ([at, text]) => h(at === line ? "div.guilty" : "div", h("span.number", {}, at), h("code", text.slice(indent)));
+  return h(
+    "figure.source",
+    h(
+      "figcaption",
+      file && h("code", { title: file }, basename(file), line != null && [":", line]),
+      place && [" in ", h("code", place)],
+      place && evidence?.class && [" (", evidence.class, ")"],
+    ),
+    lines.length > 0 && h("pre", lines.map(row)),
+  );
+}
+
+function experiments(all) {
+  const outcome = ({ finite }) => (finite === true ? ["finite", "✓"] : finite === false ? ["failed", "✕"] : ["untried", "–"]);
+  const row = (item) => h(`tr.${outcome(item)[0]}`, h("td", {}, item.change), h("td", h("span.sign", outcome(item)[1]), item.result));
+  return all.length > 0 && h("table", all.map(row));
+}
+
+function samples({ samples: indices, sample_ids: ids }) {
+  const listed = (items) => [
+    items.slice(0, MOST_SAMPLES).map(printable).join(", "),
+    items.length > MOST_SAMPLES && ` and ${whole(items.length - MOST_SAMPLES)} more`,
+  ];
+  return indices?.length > 0 && [indices.length > 1 ? "indices " : "index ", listed(indices), " in the batch", ids?.length > 0 && [h("span.muted", " · ids "), h("code", listed(ids))]];
+}
+
+/** A long path shows its two ends, and the rest on request. */
+function path(hops) {
+  if (!hops.length) return null;
+  const rows = hops.map(hop);
+  const middle = hops.length > MOST_HOPS ? rows.slice(MOST_HOPS - 3, -2) : [];
+  for (const row of middle) row.hidden = true;
+  const unfold = () => (middle.forEach((row) => (row.hidden = false)), fold.remove());
+  const fold = h("tr", h("td", { colspan: 4 }, h("button.link", { onclick: unfold }, `${middle.length} more ops`)));
+  if (middle.length) rows.splice(MOST_HOPS - 3, 0, fold);
+  return h("table", h("tr", ["origin to symptom", "where", "largest input", "output"].map((text) => h("th", text))), rows);
+}
+
+function hop({ op, phase, dtype, place, file, line, magnitude, count, size, value }) {
+  const site = file ? `${basename(file)}:${printable(line ?? "?")}` : "";
+  return h(
+    "tr.hop",
+    h("td", h("code", {}, op), phase === "backward" && h("span.muted", " backward")),
+    h("td", { title: site }, h("code", {}, place || site), place && line != null && h("span.muted", " :", line)),
+    h("td", typeof magnitude === "number" ? number(magnitude) : "–"),
+    h("td", {}, count, "/", size, " ", h("b.bad", {}, value), h("span.muted", " ", dtype)),
+  );
+}
+
+function facts({ op, dtype, lost_steps: lost, evidence }) {
+  const all = [["op", op], ["dtype", dtype], ["steps lost", lost], ...Object.entries(evidence ?? {})];
+  const shown = all.filter(([name, value]) => value && name !== "class");
+  return shown.length > 0 && shown.map(([name, value]) => h("span.fact", h("span.muted", name), " ", value));
+}
