@@ -1,0 +1,127 @@
+import importlib.util
+import os
+from dataclasses import replace
+
+import pytest
+
+from lightning_nanguard.records import FORMAT_VERSION, Experiment, Finding, Hop
+
+from . import harness, logs
+
+HOSTILE = '<img src=x onerror="window.hacked=1"></script>'
+HOSTILE_RUN = "<b>a&b=c#d%20"
+
+
+def hostile(folder):
+    text = dict.fromkeys(("symptom", "phase", "cause", "action", "place", "op", "file", "dtype", "host"), HOSTILE)
+    text |= dict.fromkeys(("explanation", "advice", "done", "remedy", "folder"), HOSTILE)
+    nested = {
+        "source": ((43, HOSTILE + "\u202e\x1b\ud800"),),
+        "path": (Hop(HOSTILE, HOSTILE, HOSTILE, 1, 1, HOSTILE, None, HOSTILE, HOSTILE, 1),),
+        "experiments": (Experiment(HOSTILE, HOSTILE, True),),
+        "evidence": {HOSTILE: HOSTILE, "class": HOSTILE, "__proto__": HOSTILE, "long": "x" * 3000},
+        "sample_ids": (HOSTILE,),
+    }
+    with logs.Log(folder) as log:
+        log.record(replace(logs.SQRT, **text, **nested))
+        log.record(Finding(code=HOSTILE, severity="warning", step=1, place=HOSTILE, message=HOSTILE))
+        log.layers("headroom", 1, {HOSTILE: 1.0, "__proto__": 9.0})
+        log.status("finished", 200, [dict.fromkeys(("name", "change", "fix"), HOSTILE)])
+
+
+def damaged(folder):
+    with logs.Log(folder) as log:
+        log.raw(b'{"version": 1, "kind": "inci')
+        log.record(logs.SQRT)
+        log.document("incident", logs.OVERFLOW.to_dict() | {"path": "not a list"})
+        log.document("incident", logs.OVERFLOW.to_dict() | {"version": FORMAT_VERSION + 1})
+        log.document("layers", {"measure": "headroom", "step": 1, "names": ["a", "b"], "values": [1]})
+        log.layers("headroom", 2, {"a": 5.0})
+        log.status("finished", 200)
+
+
+def resumed(folder):
+    with logs.Log(folder, "first") as log:
+        log.record(logs.SQRT, replace(logs.OVERFLOW, action="stop"))
+        log.status("stopped", 761)
+    with logs.Log(folder, "second") as log:
+        log.record(replace(logs.SQRT, line=44), logs.repeat(logs.SQRT, 300, line=None))
+        log.status("finished", 400)
+
+
+@pytest.fixture(scope="session")
+def logdir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logs")
+    hostile(folder / HOSTILE_RUN)
+    damaged(folder / "damaged")
+    resumed(folder / "resumed")
+    logs.healthy(folder / "healthy")
+    logs.eventful(folder / "accumulated", accumulate=2)
+    logs.large(folder / "large", incidents=300, layers=200, columns=20, steps=3000)
+    with logs.Log(folder / "monitors") as log:
+        log.record(logs.HEADROOM)
+    with logs.Log(folder / "unrelated") as log:
+        log.writer.add_scalar("accuracy", 1.0, 0)
+    logs.eventful(folder / "eventful")
+    return folder
+
+
+def serve(logdir, *flags):
+    with harness.tensorboard(logdir, *flags) as url:
+
+        def loaded():
+            verdicts = {verdict["run"]: verdict for verdict in harness.get(url, "verdicts")}
+            return len(verdicts) == 8 and sum(verdict["state"] == "finished" for verdict in verdicts.values()) == 7
+
+        harness.wait_for(loaded, "every run to be read")
+        yield url
+
+
+@pytest.fixture(scope="session")
+def url(logdir):
+    yield from serve(logdir, "--load_fast=true")
+
+
+@pytest.fixture(scope="session")
+def python_loader_with_prefix(logdir):
+    yield from serve(logdir, "--load_fast=false", "--path_prefix=/some/prefix")
+
+
+@pytest.fixture(params=["url", "python_loader_with_prefix"])
+def either_url(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")  # Playwright holds the thread's event loop while it is open
+def browser():
+    if not harness.find_chromium() or not importlib.util.find_spec("playwright"):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("the dashboard's browser tests need `chromium` on the PATH, and `pip install playwright`")
+    with harness.chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on an error in our scripts, or a request to another host."""
+    page = browser.new_page(viewport={"width": 1400, "height": 800})
+    page.set_default_timeout(20_000)
+    problems = []
+    page.on("pageerror", lambda error: "nanguard" in (error.stack or "") and problems.append(error.stack))
+    page.on("request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "data:")) or problems.append(sent.url))
+    yield page
+    page.close()
+    assert not problems
+
+
+@pytest.fixture
+def alone(page, url):
+    """Opens a run in the plugin's own page, which is much quicker than loading all of TensorBoard around it."""
+
+    def open_run(run):
+        page.goto(f"{url}data/plugin_entry.html?name=nanguard")
+        page.wait_for_selector("main[aria-busy=false]")
+        harness.choose(page, run)
+        return page
+
+    return open_run
