@@ -9,7 +9,6 @@ import json
 import statistics
 import sys
 import tempfile
-import time
 import urllib.request
 from pathlib import Path
 
@@ -51,12 +50,13 @@ def scalar_tags(url):
 def open_once(browser, url):
     page = browser.new_page(viewport={"width": 1440, "height": 900})
     page.goto(url, wait_until="networkidle")
-    start = time.perf_counter()
-    page.get_by_role("tab", name="NaNGuard").dispatch_event("click")
+    # Timed in the page: Playwright spends about a second on finding the tab before it clicks.
+    page.evaluate("addEventListener('pointerdown', () => (window.clicked = Date.now()), true)")
+    page.get_by_role("tab", name="NaNGuard").click()
     frame = page.wait_for_selector("iframe[src*=nanguard]").content_frame()
     frame.wait_for_function("['.mark', 'canvas', '.guilty'].every((part) => document.querySelector(part))")
     frame.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
-    seconds = time.perf_counter() - start
+    seconds = page.evaluate("Date.now() - clicked") / 1000
     page.close()
     return seconds
 

@@ -21,21 +21,20 @@ export function palette({ measure, names, xs, values }, theme) {
   function colour(value) {
     if (!Number.isFinite(value)) return NOT_FINITE[theme];
     const place = Math.min(places.at(-1), Math.max(places[0], warp(value) || 0));
-    const upper = Math.max(1, places.findIndex((stop) => stop >= place));
+    const upper = Math.max(
+      1,
+      places.findIndex((stop) => stop >= place),
+    );
     const share = (place - places[upper - 1]) / (places[upper] - places[upper - 1]);
     return `rgb(${ramp[upper - 1].map((low, channel) => Math.round(low + share * (ramp[upper][channel] - low)))})`;
   }
   return { colour, stops, ramp: RAMPS[theme], notFinite: NOT_FINITE[theme] };
 }
 
+/** The dtype is not stored: a layer is taken to be fp16 if its first measurement could be. */
 function headroomStops(names, columns, values) {
-  const isFp16 = (_, row) => {
-    const own = values.subarray(row * columns, (row + 1) * columns).filter(Number.isFinite);
-    return own.length > 0 && own.every((bits) => bits <= MOST_FP16_BITS);
-  };
-  // A layer that was moved to fp32 keeps its fp16 past, which the first column shows.
-  const beganInFp16 = (_, row) => values[row * columns] <= MOST_FP16_BITS;
-  return names.some(isFp16) || names.some(beganInFp16) ? FP16_STOPS : WIDE_STOPS;
+  const firstOf = (row) => values.subarray(row * columns, (row + 1) * columns).find(Number.isFinite);
+  return names.some((_, row) => firstOf(row) <= MOST_FP16_BITS) ? FP16_STOPS : WIDE_STOPS;
 }
 
 function gradientStops(values) {

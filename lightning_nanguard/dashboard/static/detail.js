@@ -4,7 +4,10 @@ import { fill, h, whenChanged } from "./dom.js";
 import { basename, number, printable, whole } from "./format.js";
 import { icon, kindOf } from "./marks.js";
 
-const SYMPTOMS = new Map([["exception", "Exception from a non-finite value"], ["spike", "Loss spike"]]);
+const SYMPTOMS = new Map([
+  ["exception", "Exception from a non-finite value"],
+  ["spike", "Loss spike"],
+]);
 const MOST_SAMPLES = 24;
 const MOST_HOPS = 8;
 
@@ -20,12 +23,34 @@ export function createDetail({ select }) {
     if (isIncident && incident?.id !== selected.id) return; // still loading: the last one stays until then
     const family = isIncident ? overview.incidents.filter(({ group }) => group === selected.group) : [];
     const index = family.findIndex(({ id }) => id === selected.id);
-    const turn = (by, label, text) => h("button", { "aria-label": label, "data-key": label, disabled: family[index + by] ? null : "", onclick: () => select(family[index + by]) }, text);
+    const turn = (by, label, text) =>
+      h(
+        "button",
+        {
+          "aria-label": label,
+          "data-key": label,
+          disabled: family[index + by] ? null : "",
+          onclick: () => select(family[index + by]),
+        },
+        text,
+      );
     pagerChanged([run, selected.id, family.length], () => {
-      fill(pager, family.length > 1 && [turn(-1, "Previous repeat", "‹"), `${whole(index + 1)} of ${whole(family.length)}`, turn(1, "Next repeat", "›")]);
+      fill(
+        pager,
+        family.length > 1 && [
+          turn(-1, "Previous repeat", "‹"),
+          `${whole(index + 1)} of ${whole(family.length)}`,
+          turn(1, "Next repeat", "›"),
+        ],
+      );
     });
     changed([run, selected.id], () => {
-      fill(heading, icon(kindOf(selected)), h("h2", selected.cause ?? selected.code), h("span.muted", `step ${whole(selected.step)}`));
+      fill(
+        heading,
+        icon(kindOf(selected)),
+        h("h2", selected.cause ?? selected.code),
+        h("span.muted", `step ${whole(selected.step)}`),
+      );
       fill(body, isIncident ? incidentBody(incident) : findingBody(selected));
     });
   }
@@ -42,10 +67,16 @@ function incidentBody(incident) {
     h("p.muted", circumstances(incident)),
     incident.explanation && h("p.explanation", incident.explanation),
     source(incident),
-    incident.borrowed && h("p.muted", `A repeat: the source, the path and the experiments are those of step ${whole(incident.repeats)}.`),
+    incident.borrowed &&
+      h("p.muted", `A repeat: the source, the path and the experiments are those of step ${whole(incident.repeats)}.`),
     h(
       "dl",
-      entry("Done", [h(`span.action.${kindOf(incident)}`, incident.action), " ", done, remedy && [" (remedy ", h("b", remedy), ")"]]),
+      entry("Done", [
+        h(`span.action.${kindOf(incident)}`, incident.action),
+        " ",
+        done,
+        remedy && [" (remedy ", h("b", remedy), ")"],
+      ]),
       advice && h("div.fix", h("dt", "Fix"), h("dd", advice)),
       entry("Tested", experiments(incident.experiments ?? [])),
       entry("Samples", samples(incident)),
@@ -65,14 +96,17 @@ function circumstances({ symptom, phase, epoch, batch_idx: batch, onset, rank, h
     epoch != null && `epoch ${printable(epoch)}${batch == null ? "" : `, batch ${printable(batch)}`}`,
     onset != null && `began at step ${whole(onset)}`,
     evidence?.ranks && rank != null && `rank ${printable(rank)}${host ? ` on ${printable(host)}` : ""}`,
-  ].filter(Boolean).join(" · ");
+  ]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 function source({ file, line, place, evidence, source: given }) {
   if (!file && !place) return null;
   const lines = (given ?? []).map(([at, text]) => [at, printable(text ?? "")]);
   const indent = Math.min(...lines.map(([, text]) => text.search(/\S/)).filter((width) => width >= 0));
-  const row = ([at, text]) => h(at === line ? "div.guilty" : "div", h("span.number", {}, at), h("code", text.slice(indent)));
+  const row = ([at, text]) =>
+    h(at === line ? "div.guilty" : "div", h("span.number", {}, at), h("code", text.slice(indent)));
   return h(
     "figure.source",
     h(
@@ -86,8 +120,10 @@ function source({ file, line, place, evidence, source: given }) {
 }
 
 function experiments(all) {
-  const outcome = ({ finite }) => (finite === true ? ["finite", "✓"] : finite === false ? ["failed", "✕"] : ["untried", "–"]);
-  const row = (item) => h(`tr.${outcome(item)[0]}`, h("td", {}, item.change), h("td", h("span.sign", outcome(item)[1]), item.result));
+  const outcome = ({ finite }) =>
+    finite === true ? ["finite", "✓"] : finite === false ? ["failed", "✕"] : ["untried", "–"];
+  const row = (item) =>
+    h(`tr.${outcome(item)[0]}`, h("td", {}, item.change), h("td", h("span.sign", outcome(item)[1]), item.result));
   return all.length > 0 && h("table", all.map(row));
 }
 
@@ -96,7 +132,14 @@ function samples({ samples: indices, sample_ids: ids }) {
     items.slice(0, MOST_SAMPLES).map(printable).join(", "),
     items.length > MOST_SAMPLES && ` and ${whole(items.length - MOST_SAMPLES)} more`,
   ];
-  return indices?.length > 0 && [indices.length > 1 ? "indices " : "index ", listed(indices), " in the batch", ids?.length > 0 && [h("span.muted", " · ids "), h("code", listed(ids))]];
+  return (
+    indices?.length > 0 && [
+      indices.length > 1 ? "indices " : "index ",
+      listed(indices),
+      " in the batch",
+      ids?.length > 0 && [h("span.muted", " · ids "), h("code", listed(ids))],
+    ]
+  );
 }
 
 /** A long path shows its two ends, and the rest on request. */
@@ -108,7 +151,14 @@ function path(hops) {
   const unfold = () => (middle.forEach((row) => (row.hidden = false)), fold.remove());
   const fold = h("tr", h("td", { colspan: 4 }, h("button.link", { onclick: unfold }, `${middle.length} more ops`)));
   if (middle.length) rows.splice(MOST_HOPS - 3, 0, fold);
-  return h("table", h("tr", ["origin to symptom", "where", "largest input", "output"].map((text) => h("th", text))), rows);
+  return h(
+    "table",
+    h(
+      "tr",
+      ["origin to symptom", "where", "largest input", "output"].map((text) => h("th", text)),
+    ),
+    rows,
+  );
 }
 
 function hop({ op, phase, dtype, place, file, line, magnitude, count, size, value }) {

@@ -40,7 +40,11 @@ export function keepingFocus(redraw) {
 const tip = h("div.tooltip", { hidden: true });
 
 export function showTip(event, title, rows) {
-  fill(tip, h("b", title), rows.map(([label, value]) => h("div", h("span", label), h("span", value))));
+  fill(
+    tip,
+    h("b", title),
+    rows.map(([label, value]) => h("div", h("span", label), h("span", value))),
+  );
   if (!tip.isConnected) document.body.append(tip);
   tip.hidden = false;
   const flip = (at, size, room) => Math.max(0, at + size + 24 > room ? at - size - 14 : at + 14);

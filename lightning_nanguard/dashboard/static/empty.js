@@ -18,7 +18,13 @@ export function createEmpty() {
     h(
       "ul",
       h("li", "the trainer has a ", h("code", "TensorBoardLogger"), ", as it does by default;"),
-      h("li", h("code", "--logdir"), " is that logger's folder, or one above it: ", h("code", "lightning_logs"), " by default."),
+      h(
+        "li",
+        h("code", "--logdir"),
+        " is that logger's folder, or one above it: ",
+        h("code", "lightning_logs"),
+        " by default.",
+      ),
     ),
   );
 }

@@ -19,7 +19,11 @@ export function number(value) {
 }
 
 /** The end of a qualified name says the most. */
-export const tail = (text, length) => (text.length > length ? `…${text.slice(1 - length)}` : text);
+export function tail(text, length) {
+  if (text.length <= length) return text;
+  const dot = text.indexOf(".", text.length - length);
+  return `…${dot >= 0 && text.length - dot > length / 2 ? text.slice(dot + 1) : text.slice(1 - length)}`;
+}
 
 export function ago(time) {
   const minutes = Math.floor((Date.now() / 1000 - time) / 60);

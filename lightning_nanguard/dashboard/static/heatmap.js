@@ -12,7 +12,12 @@ const UNITS = { headroom: "bits below the dtype's maximum", gradient: "gradient 
 export function createHeatmap({ chooseMeasure }) {
   let [view, opened] = [null, null]; // `opened` is the set of names in the row that was clicked
   const redraw = (names) => ((opened = names), draw());
-  const filter = h("input", { type: "search", placeholder: "Filter layers", "aria-label": "Filter layers", oninput: () => redraw(null) });
+  const filter = h("input", {
+    type: "search",
+    placeholder: "Filter layers",
+    "aria-label": "Filter layers",
+    oninput: () => redraw(null),
+  });
   const back = h("button.link", { hidden: true, onclick: () => redraw(null) }, "All layers");
   const [tabs, note, plot, key] = [h("div.tabs"), h("p.note"), h("div.plot"), h("div.key")];
   const element = h("section.card.heatmap", h("header", h("h2", "Layers"), tabs, back, filter), note, plot, key);
@@ -23,8 +28,15 @@ export function createHeatmap({ chooseMeasure }) {
     view = next;
     const { measures } = view.overview.layers;
     element.hidden = !measures.length;
-    const tab = (measure) => ({ "aria-pressed": measure === view.measure, "data-key": measure, onclick: () => chooseMeasure(measure) });
-    fill(tabs, measures.map((measure) => h("button", tab(measure), TITLES[measure])));
+    const tab = (measure) => ({
+      "aria-pressed": measure === view.measure,
+      "data-key": measure,
+      onclick: () => chooseMeasure(measure),
+    });
+    fill(
+      tabs,
+      measures.map((measure) => h("button", tab(measure), TITLES[measure])),
+    );
     changed([view.layers?.key, view.range, view.theme, view.selected?.x, plot.clientWidth], draw);
   }
 
@@ -33,7 +45,10 @@ export function createHeatmap({ chooseMeasure }) {
     back.hidden = !opened;
     if (!layers) return [note, plot, key].forEach((part) => fill(part));
     const wanted = (name) => name.toLowerCase().includes(filter.value.toLowerCase()) && (!opened || opened.has(name));
-    const rows = pooledRows(layers, [...layers.names.keys()].filter((row) => wanted(layers.names[row])));
+    const rows = pooledRows(
+      layers,
+      [...layers.names.keys()].filter((row) => wanted(layers.names[row])),
+    );
     const colours = palette(layers, theme);
     const x = stepScale(range, plot.clientWidth);
     const height = rows.length > 16 ? 13 : 16;
@@ -41,8 +56,18 @@ export function createHeatmap({ chooseMeasure }) {
     fill(note, firstNote(layers));
     fill(key, legend(layers, colours, rows));
     if (!rows.length) return fill(plot, h("p.muted", "No layer matches."));
-    const cursor = selected && selected.x >= x.start && selected.x <= x.end && h("div.cursor", { style: `left: ${x.at(selected.x)}px` });
-    fill(plot, h("div.names", { style: `width: ${GUTTER}px` }, rows.map((row) => label(layers, row, height, open))), grid(layers, rows, x, height, colours), cursor);
+    const cursor =
+      selected &&
+      selected.x >= x.start &&
+      selected.x <= x.end &&
+      h("div.cursor", { style: `left: ${x.at(selected.x)}px` });
+    const names = h(
+      "div.names",
+      { style: `width: ${GUTTER}px` },
+      rows.map((row) => label(layers, row, height, open)),
+    );
+    const edges = columnEdges(layers.xs, x, view.overview.layers.last > x.end);
+    fill(plot, names, grid(layers, rows, x, edges, height, colours), cursor);
   }
   return { element, update };
 }
@@ -77,10 +102,31 @@ function label({ names, first }, row, height, open) {
   if (row.members.length === 1) return h(`div${mark}`, { style, title: name }, tail(name, 22));
   const title = `${names[row.members[0]]} to ${names[row.members.at(-1)]}`;
   const more = `+${row.members.length - 1}`;
-  return h(`button${mark}`, { style, title, onclick: () => open(row) }, tail(name, 21 - more.length), " ", h("span.muted", more));
+  return h(
+    `button${mark}`,
+    { style, title, onclick: () => open(row) },
+    tail(name, 21 - more.length),
+    " ",
+    h("span.muted", more),
+  );
 }
 
-function grid(layers, rows, x, height, { colour }) {
+/**
+ * Where each column starts and the last one ends, in pixels. A column lasts until the next. The last one keeps a
+ * visible width even at the right edge, since it is often the failure.
+ */
+function columnEdges(xs, x, goesOn) {
+  const width = x.right - x.left;
+  const edges = xs.map((step) => x.at(step) - x.left);
+  const lastWidth = Math.max(4, xs.length > 1 ? edges.at(-1) - edges.at(-2) : width / 40);
+  edges.push(goesOn ? width : Math.min(width, edges.at(-1) + lastWidth));
+  for (let column = xs.length - 1; column >= 0; column--) {
+    edges[column] = Math.min(edges[column], edges[column + 1] - (column === xs.length - 1 ? 4 : 1));
+  }
+  return edges;
+}
+
+function grid(layers, rows, x, edges, height, { colour }) {
   const [width, ratio] = [x.right - x.left, devicePixelRatio];
   const canvas = h("canvas", {
     width: Math.round(width * ratio),
@@ -91,12 +137,6 @@ function grid(layers, rows, x, height, { colour }) {
     onpointermove: (event) => readout(event, layers, rows[Math.floor(event.offsetY / height)], edges),
     onpointerleave: hideTip,
   });
-  // A column lasts until the next. The last one keeps a visible width even at the right edge: it is often the failure.
-  const edges = layers.xs.map((step) => x.at(step) - x.left);
-  edges.push(Math.min(width, edges.at(-1) + Math.max(4, edges.at(-1) - (edges.at(-2) ?? -Infinity))));
-  for (let column = edges.length - 2; column >= 0; column--) {
-    edges[column] = Math.min(edges[column], edges[column + 1] - (column === edges.length - 2 ? 4 : 1));
-  }
   const context = canvas.getContext("2d");
   const device = (pixel) => Math.round(pixel * ratio);
   rows.forEach((row, index) => {
@@ -131,7 +171,14 @@ function legend({ measure }, { stops, ramp, notFinite }, rows) {
   const size = rows[0]?.members.length;
   return [
     h("span", UNITS[measure], size > 1 && `; a row is the worst of ${plural(size, "layer")}`),
-    h("div.ramp", h("i", { style: `background: linear-gradient(to right, ${ramp})` }), h("div", stops.map((stop) => h("span", number(stop))))),
+    h(
+      "div.ramp",
+      h("i", { style: `background: linear-gradient(to right, ${ramp})` }),
+      h(
+        "div",
+        stops.map((stop) => h("span", number(stop))),
+      ),
+    ),
     h("span", h("i.swatch", { style: `background: ${notFinite}` }), "not finite"),
   ];
 }

@@ -7,25 +7,37 @@ import { gravest, icon, kindOf } from "./marks.js";
 const PAGE = 200;
 
 export function createIncidentList({ select }) {
-  return createList("incidents", "Incidents", select, ({ incidents }) => {
-    const groups = new Map();
-    for (const incident of incidents) {
-      if (!groups.has(incident.group)) groups.set(incident.group, []);
-      groups.get(incident.group).push(incident);
-    }
-    return [...groups.values()];
-  }, (members) => [
-    h("b", members[0].cause),
-    h("code", members[0].place),
-    h("span.muted", members.length > 1 && h("span.count", `×${whole(members.length)}`), actions(members)),
-  ]);
+  return createList(
+    "incidents",
+    "Incidents",
+    select,
+    ({ incidents }) => {
+      const groups = new Map();
+      for (const incident of incidents) {
+        if (!groups.has(incident.group)) groups.set(incident.group, []);
+        groups.get(incident.group).push(incident);
+      }
+      return [...groups.values()];
+    },
+    (members) => [
+      h("b", members[0].cause),
+      h("code", members[0].place),
+      h("span.muted", members.length > 1 && h("span.count", `×${whole(members.length)}`), actions(members)),
+    ],
+  );
 }
 
 export function createFindingList({ select }) {
   const order = (finding) => (finding.severity === "warning" ? 0 : 1);
-  return createList("findings", "Findings", select, ({ findings }) => {
-    return [...findings].sort((a, b) => order(a) - order(b)).map((finding) => [finding]);
-  }, ([finding]) => [h("b", finding.code), h("code", finding.place), h("span.message", finding.message)]);
+  return createList(
+    "findings",
+    "Findings",
+    select,
+    ({ findings }) => {
+      return [...findings].sort((a, b) => order(a) - order(b)).map((finding) => [finding]);
+    },
+    ([finding]) => [h("b", finding.code), h("code", finding.place), h("span.message", finding.message)],
+  );
 }
 
 const actions = (members) => [...new Set(members.map(({ action }) => action))].join(", ");
@@ -39,7 +51,13 @@ function createList(name, title, select, group, cells) {
 
   function row(members) {
     const first = members[0];
-    return h("button.row", { "data-key": `row ${first.id}`, onclick: () => select(first) }, icon(kindOf(gravest(members))), h("span.step", `step ${whole(first.step)}`), cells(members));
+    return h(
+      "button.row",
+      { "data-key": `row ${first.id}`, onclick: () => select(first) },
+      icon(kindOf(gravest(members))),
+      h("span.step", `step ${whole(first.step)}`),
+      cells(members),
+    );
   }
 
   function update(view) {
@@ -54,7 +72,11 @@ function createList(name, title, select, group, cells) {
       const showMore = () => ((limit += 5 * PAGE), update(latest));
       const scrolled = rows.scrollTop;
       fill(count, whole(view.overview[name].length));
-      fill(rows, groups.slice(0, limit).map(row), groups.length > limit && h("button.link", { onclick: showMore }, `${whole(groups.length - limit)} more`));
+      fill(
+        rows,
+        groups.slice(0, limit).map(row),
+        groups.length > limit && h("button.link", { onclick: showMore }, `${whole(groups.length - limit)} more`),
+      );
       rows.scrollTop = scrolled;
     });
     rows.querySelector("[aria-current]")?.removeAttribute("aria-current");

@@ -15,7 +15,12 @@ export async function render() {
   const store = createStore((view) => keepingFocus(() => draw(view)));
   const actions = { ...store, select };
   const [verdict, timeline, heatmap, findings, incidents, detail] = [
-    createVerdict, createTimeline, createHeatmap, createFindingList, createIncidentList, createDetail,
+    createVerdict,
+    createTimeline,
+    createHeatmap,
+    createFindingList,
+    createIncidentList,
+    createDetail,
   ].map((create) => create(actions));
   const [empty, trouble] = [createEmpty(), h("p.trouble", { role: "status" })];
   const charts = h("div.column", timeline.element, heatmap.element, findings.element);
@@ -64,7 +69,9 @@ export async function render() {
 
 function loadStyle(name) {
   const href = new URL(name, import.meta.url);
-  return new Promise((done) => document.head.append(h("link", { rel: "stylesheet", href, onload: done, onerror: done })));
+  return new Promise((done) =>
+    document.head.append(h("link", { rel: "stylesheet", href, onload: done, onerror: done })),
+  );
 }
 
 /** TensorBoard marks its dark theme on its own body, outside this frame. Opened alone, the page follows the system. */

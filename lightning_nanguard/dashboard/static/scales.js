@@ -19,7 +19,10 @@ export function stepScale([start, end], width) {
 
 /** Linear, or logarithmic when the values span decades. With zeros or negative values the log is mirrored about 0. */
 export function valueScale(values, base = 10) {
-  const sizes = values.map(Math.abs).filter(Boolean).sort((a, b) => a - b);
+  const sizes = values
+    .map(Math.abs)
+    .filter(Boolean)
+    .sort((a, b) => a - b);
   let [low, high] = [Math.min(...values), Math.max(...values)];
   if (!values.length) return scale("", 0, 1, (value) => value, []);
   if (low > 0 && (base === 2 || high / low > 30)) {
@@ -32,7 +35,7 @@ export function valueScale(values, base = 10) {
     const unit = 10 ** Math.floor(Math.log10(typical));
     const warp = (value) => Math.sign(value) * Math.log10(1 + Math.abs(value) / unit);
     const unwarp = (power) => Math.sign(power) * unit * 10 ** Math.abs(power);
-    return scale("symlog", low, high, warp, roundTicks(warp(low), warp(high), 3, 1).map(unwarp));
+    return scale("symlog", low, high, warp, roundTicks(warp(low), warp(high), 4, 1).map(unwarp));
   }
   return scale("", low, high, (value) => value, low === high ? [low] : roundTicks(low, high, 3.5));
 }

@@ -4,7 +4,15 @@ import { gravest } from "./marks.js";
 
 export function createStore(changed) {
   const state = { runs: null, verdicts: new Map(), run: null, error: null };
-  const forRun = { overview: null, text: null, selectedId: null, zoom: null, measure: null, layers: null, incident: null };
+  const forRun = {
+    overview: null,
+    text: null,
+    selectedId: null,
+    zoom: null,
+    measure: null,
+    layers: null,
+    incident: null,
+  };
   Object.assign(state, forRun);
   let loading = 0;
 
@@ -70,7 +78,8 @@ export function createStore(changed) {
   }
 
   async function loadVerdicts() {
-    if (state.runs?.length > 1) state.verdicts = new Map(JSON.parse(await request("verdicts")).map((item) => [item.run, item]));
+    if (state.runs?.length > 1)
+      state.verdicts = new Map(JSON.parse(await request("verdicts")).map((item) => [item.run, item]));
   }
 
   function selected() {

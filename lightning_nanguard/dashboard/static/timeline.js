@@ -23,8 +23,16 @@ export function createTimeline({ select, zoom }) {
 
   function update({ overview, range, zoomed, selected }) {
     const present = new Set([...overview.findings, ...overview.incidents].map(kindOf));
-    fill(legend, [...SHAPES.keys()].filter((kind) => present.has(kind)).map((kind) => h("span", icon(kind), kind)));
-    if (Object.values(overview.scalars).flat().some(([, value]) => value === null)) legend.append(h("span", h("i.hole"), "not finite"));
+    fill(
+      legend,
+      [...SHAPES.keys()].filter((kind) => present.has(kind)).map((kind) => h("span", icon(kind), kind)),
+    );
+    if (
+      Object.values(overview.scalars)
+        .flat()
+        .some(([, value]) => value === null)
+    )
+      legend.append(h("span", h("i.hole"), "not finite"));
     [reset.hidden, hint.hidden] = [!zoomed, zoomed];
     fill(plot, chart(overview, stepScale(range, plot.clientWidth), selected, { select, zoom }));
   }
@@ -33,7 +41,10 @@ export function createTimeline({ select, zoom }) {
 
 function chart(overview, x, selected, actions) {
   const inView = (record) => record.x >= x.start && record.x <= x.end;
-  const lanes = [["Findings", overview.findings], ["Incidents", overview.incidents]].filter(([, all]) => all.length);
+  const lanes = [
+    ["Findings", overview.findings],
+    ["Incidents", overview.incidents],
+  ].filter(([, all]) => all.length);
   const top = lanes.length * LANE + 4;
   let bottom = top;
   const panels = SERIES.filter(({ name }) => overview.scalars[name]).map((series) => {
@@ -41,7 +52,8 @@ function chart(overview, x, selected, actions) {
     bottom += series.height + GAP;
     return drawn;
   });
-  const rule = (record, kind) => s(`line.rule.${kind}`, { x1: x.at(record.x), x2: x.at(record.x), y1: top, y2: bottom - GAP });
+  const rule = (record, kind) =>
+    s(`line.rule.${kind}`, { x1: x.at(record.x), x2: x.at(record.x), y1: top, y2: bottom - GAP });
   const stages = overview.findings.filter((record) => kindOf(record) === "stage" && inView(record));
   return s(
     "svg",
@@ -54,14 +66,21 @@ function chart(overview, x, selected, actions) {
     x.ticks.map((step) => s("text.tick", { x: x.at(step), y: bottom + 6, "text-anchor": "middle" }, whole(step))),
     s("text.tick", { x: 0, y: bottom + 6 }, "logger step"),
     pointerArea(overview.scalars, x, top, Math.max(top, bottom - GAP), actions.zoom),
-    lanes.map(([label, records], index) => lane(label, records.filter(inView), x, index * LANE + 12, selected, actions)),
+    lanes.map(([label, records], index) =>
+      lane(label, records.filter(inView), x, index * LANE + 12, selected, actions),
+    ),
   );
 }
 
 function panel({ name, label, height, base }, all, x, top) {
   // One point beyond each edge, so that a zoomed line reaches the edges.
-  const points = all.filter((_, index) => (all[index + 1] ?? all[index])[0] >= x.start && (all[index - 1] ?? all[index])[0] <= x.end);
-  const y = valueScale(points.map(([, value]) => value).filter((value) => value !== null), base);
+  const points = all.filter(
+    (_, index) => (all[index + 1] ?? all[index])[0] >= x.start && (all[index - 1] ?? all[index])[0] <= x.end,
+  );
+  const y = valueScale(
+    points.map(([, value]) => value).filter((value) => value !== null),
+    base,
+  );
   const at = (value) => height - 7 - y.share(value) * (height - 14);
   let [line, holes] = ["", ""];
   points.forEach(([step, value], index) => {
@@ -71,7 +90,8 @@ function panel({ name, label, height, base }, all, x, top) {
     else line += base === 2 ? `H${left}V${at(value).toFixed(1)}` : `L${left} ${at(value).toFixed(1)}`;
   });
   const width = x.right - x.left;
-  const tickText = (value) => (base === 2 && y.kind === "log" ? ["2", s("tspan.power", { dy: -4 }, Math.log2(value))] : number(value));
+  const tickText = (value) =>
+    base === 2 && y.kind === "log" ? ["2", s("tspan.power", { dy: -4 }, Math.log2(value))] : number(value);
   return s(
     `g.series.${name}`,
     { transform: `translate(0 ${top})` },
@@ -82,7 +102,12 @@ function panel({ name, label, height, base }, all, x, top) {
       s("line.grid", { x1: x.left, x2: x.right, y1: at(value), y2: at(value) }),
       s("text.tick", { x: x.left - 7, y: at(value) + 4, "text-anchor": "end" }, tickText(value)),
     ]),
-    s("svg", { x: x.left, width, height, viewBox: `${x.left} 0 ${width} ${height}` }, s("path.line", { d: line }), s("path.holes", { d: holes })),
+    s(
+      "svg",
+      { x: x.left, width, height, viewBox: `${x.left} 0 ${width} ${height}` },
+      s("path.line", { d: line }),
+      s("path.holes", { d: holes }),
+    ),
   );
 }
 
@@ -90,7 +115,12 @@ function panel({ name, label, height, base }, all, x, top) {
 function onset(record, x, top, bottom) {
   if (record.onset == null || record.onset >= record.step) return null;
   const left = Math.max(x.left, x.at((record.x * record.onset) / record.step));
-  return s(`rect.onset.${kindOf(record)}`, { x: left, y: top, width: Math.max(0, x.at(record.x) - left), height: bottom - top });
+  return s(`rect.onset.${kindOf(record)}`, {
+    x: left,
+    y: top,
+    width: Math.max(0, x.at(record.x) - left),
+    height: bottom - top,
+  });
 }
 
 function lane(label, records, x, middle, selected, { select }) {
@@ -114,7 +144,10 @@ function mark(members, x, selected, select) {
   const current = members.findIndex(({ id }) => id === selected?.id);
   const shown = members[current] ?? gravest(members);
   const open = () => select(current < 0 ? shown : members[(current + 1) % members.length]);
-  const describe = (record) => [`step ${whole(record.step)}`, `${record.cause ?? record.code} (${record.action ?? record.severity})`];
+  const describe = (record) => [
+    `step ${whole(record.step)}`,
+    `${record.cause ?? record.code} (${record.action ?? record.severity})`,
+  ];
   const title = members.length > 1 ? `${whole(members.length)} here: click again for the next` : "Click to open";
   return s(
     `g.mark.${kindOf(shown)}`,
@@ -175,7 +208,8 @@ function pointerArea(scalars, x, top, bottom, zoom) {
 }
 
 function readout(event, scalars, step) {
-  const nearest = (points) => points.reduce((best, point) => (Math.abs(point[0] - step) < Math.abs(best[0] - step) ? point : best));
+  const nearest = (points) =>
+    points.reduce((best, point) => (Math.abs(point[0] - step) < Math.abs(best[0] - step) ? point : best));
   const found = SERIES.filter(({ name }) => scalars[name]).map(({ name, label }) => [label, nearest(scalars[name])]);
   if (!found.length) return;
   const [at] = nearest(found.map(([, point]) => point));

@@ -21,7 +21,12 @@ export function createVerdict({ chooseRun }) {
 
   function update({ runs, run, verdicts, overview }) {
     const names = [...runs].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
-    runsChanged(names, () => fill(selector, names.map((name) => h("option", { value: name }))));
+    runsChanged(names, () =>
+      fill(
+        selector,
+        names.map((name) => h("option", { value: name })),
+      ),
+    );
     for (const option of selector.options) {
       const verdict = option.value === run && overview ? overview.verdict : verdicts.get(option.value);
       const label = h("span", option.value, verdict && ` · ${brief(verdict)}`).textContent;
@@ -55,24 +60,40 @@ function facts(verdict, state) {
   return [
     state !== "stopped" && state,
     guarded && plural(verdict.steps, "step"),
-    total(verdict) ? plural(total(verdict), "incident") : guarded ? "no incidents" : "monitors only: no guard was checking for NaN",
+    total(verdict)
+      ? plural(total(verdict), "incident")
+      : guarded
+        ? "no incidents"
+        : "monitors only: no guard was checking for NaN",
     total(verdict) && `${plural(verdict.lost_steps, "step")} lost`,
     verdict.rollbacks && plural(verdict.rollbacks, "rollback"),
     verdict.warnings && plural(verdict.warnings, "warning"),
-  ].filter(Boolean).join(" · ");
+  ]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 function causes(verdict) {
-  return h("span.causes", verdict.causes.map(([cause, count]) => h("span.chip", h("b", whole(count)), " ", cause)));
+  return h(
+    "span.causes",
+    verdict.causes.map(([cause, count]) => h("span.chip", h("b", whole(count)), " ", cause)),
+  );
 }
 
 function remedy({ name, change, fix }) {
-  return h("p.remedy", h("span.muted", "Remedy in force: "), h("b", name), change && ` (${change})`, fix && [h("span.muted.then", " Lasting fix: "), fix]);
+  return h(
+    "p.remedy",
+    h("span.muted", "Remedy in force: "),
+    h("b", name),
+    change && ` (${change})`,
+    fix && [h("span.muted.then", " Lasting fix: "), fix],
+  );
 }
 
 function passed({ damaged, newer }) {
   return [
     damaged > 0 && h("p.passed", `Passed over ${plural(damaged, "damaged record")}.`),
-    newer > 0 && h("p.passed", `Passed over ${plural(newer, "record")} from a later version: upgrade lightning-nanguard.`),
+    newer > 0 &&
+      h("p.passed", `Passed over ${plural(newer, "record")} from a later version: upgrade lightning-nanguard.`),
   ];
 }
