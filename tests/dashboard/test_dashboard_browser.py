@@ -81,6 +81,8 @@ def test_crowded_marks_open_in_turn_and_come_apart_in_a_zoom(alone):
     box = page.locator(".area").bounding_box()
     page.mouse.move(box["x"] + 1, box["y"] + 20)
     page.mouse.down()
+    page.set_viewport_size({"width": 1390, "height": 800})  # asks for a redraw, as an update does
+    page.wait_for_timeout(100)
     page.mouse.move(box["x"] + box["width"] / 10, box["y"] + 20)
     page.mouse.up()
     page.wait_for_selector("main[aria-busy=false]")

@@ -172,8 +172,9 @@ function hop({ op, phase, dtype, place, file, line, magnitude, count, size, valu
   );
 }
 
-function facts({ op, dtype, lost_steps: lost, evidence }) {
+function facts({ op, dtype, place, lost_steps: lost, evidence }) {
   const all = [["op", op], ["dtype", dtype], ["steps lost", lost], ...Object.entries(evidence ?? {})];
-  const shown = all.filter(([name, value]) => value && name !== "class");
+  const inCaption = (name, value) => name === "class" || (name === "module" && value === place);
+  const shown = all.filter(([name, value]) => value && !inCaption(name, value));
   return shown.length > 0 && shown.map(([name, value]) => h("span.fact", h("span.muted", name), " ", value));
 }

@@ -12,7 +12,8 @@ import { createVerdict } from "./verdict.js";
 const POLL_MS = 3000;
 
 export async function render() {
-  const store = createStore((view) => keepingFocus(() => draw(view)));
+  let pressed = false; // an update in the middle of a click or a drag would replace what is under the pointer
+  const store = createStore((view) => pressed || keepingFocus(() => draw(view)));
   const actions = { ...store, select };
   const [verdict, timeline, heatmap, findings, incidents, detail] = [
     createVerdict,
@@ -58,6 +59,13 @@ export async function render() {
     setTimeout(poll, POLL_MS);
   }
 
+  function release() {
+    if (pressed) setTimeout(store.publish);
+    pressed = false;
+  }
+
+  columns.addEventListener("pointerdown", (event) => (pressed = event.button === 0));
+  for (const type of ["pointerup", "pointercancel", "blur"]) addEventListener(type, release);
   document.documentElement.lang = "en";
   await Promise.all(["page.css", "charts.css", "records.css"].map(loadStyle));
   document.body.append(main);
