@@ -50,10 +50,7 @@ if not TYPE_CHECKING:  # hidden, so that type checkers still reject a misspelt n
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        if isinstance(value, type):
-            value.__module__ = __name__  # LightningCLI writes this path into the configs that users keep
-        return value
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
         return list(__all__)

@@ -41,3 +41,11 @@ def optional_text(name: str, value: Any, meaning: str) -> str | None:
     if text is not None and not (isinstance(text, str) and text):
         refuse(name, value, f"{meaning} or None")
     return text
+
+
+def names(name: str, value: Any) -> list[str]:
+    """One name may stand for a list of one, and a number for a position."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(type(item) in (str, int) and str(item) for item in items):
+        refuse(name, value, "a list of names")
+    return list(map(str, items))

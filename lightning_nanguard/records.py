@@ -129,4 +129,6 @@ def check_version(data: Any, what: str) -> None:
 
 def _build(cls: type[_Record], data: Mapping[str, Any]) -> _Record:
     known = {item.name for item in fields(cls)}  # type: ignore[arg-type]
-    return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in data.items() if key in known})
+    return cls(
+        **{key: tuple(value) if isinstance(value, list) else value for key, value in data.items() if key in known}
+    )

@@ -1,0 +1,107 @@
+"""`NaNGuard`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Literal
+
+import lightning.pytorch as pl
+
+from lightning_nanguard import arguments, files
+from lightning_nanguard.callbacks.base import Watcher
+from lightning_nanguard.callbacks.divergence import DivergenceMonitor
+from lightning_nanguard.callbacks.grad_scaler import GradScalerMonitor
+from lightning_nanguard.callbacks.optimizer import OptimizerMonitor
+from lightning_nanguard.callbacks.precision import PrecisionMonitor
+from lightning_nanguard.callbacks.protection import Protection
+from lightning_nanguard.callbacks.stage import StageMonitor
+from lightning_nanguard.callbacks.watch import Watch
+from lightning_nanguard.compat import lightning as compat
+from lightning_nanguard.records import Incident
+from lightning_nanguard.recovery.healer import LEVELS
+
+_MONITORS = (PrecisionMonitor, GradScalerMonitor, OptimizerMonitor, StageMonitor, DivergenceMonitor)
+
+
+class NaNGuard(Watcher):
+    """Detects non-finite values, finds their cause by replay, recovers, and reports.
+
+    A healthy run is the same with and without it, bit for bit.
+
+    Args:
+        on_nan: "recover" goes on if it can. "stop" restores, saves and raises. "report" changes nothing.
+        heal: Which remedies it may apply. "safe" ones leave the mathematics and the hyperparameters as they are.
+        monitors: Whether to add each of the five monitors that the trainer does not have.
+        dirpath: The folder for the journal, incidents and `last-good.ckpt`. None is `nanguard/` in the log folder.
+        snapshot_every_n_steps: The most training batches between two snapshots.
+        snapshot_depth: How many snapshots are kept. Each takes host memory for weights and optimizer state.
+        max_lost_share: The share of recent steps that may be lost before the run is stopped. 1 sets no limit.
+        save_every_n_minutes: How often `last-good.ckpt` is written. None is 30 if there is no ModelCheckpoint, and
+            otherwise only before a stop.
+        diagnosis_seconds: The time that one diagnosis may take. 0 turns diagnosis off.
+        save_data: Whether an incident's folder gets the batch and the weights that `replay` needs.
+        sample_id_field: The dotted path of a batch field with an id per sample, which reports then give.
+    """
+
+    def __init__(
+        self,
+        *,
+        on_nan: Literal["recover", "stop", "report"] = "recover",
+        heal: Literal["none", "safe", "all"] = "safe",
+        monitors: bool = True,
+        dirpath: str | os.PathLike | None = None,
+        snapshot_every_n_steps: int = 50,
+        snapshot_depth: int = 2,
+        max_lost_share: float = 0.2,
+        save_every_n_minutes: float | None = None,
+        diagnosis_seconds: float = 120.0,
+        save_data: bool = True,
+        sample_id_field: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.on_nan = arguments.choice("on_nan", on_nan, ("recover", "stop", "report"))
+        self.heal = arguments.choice("heal", heal, LEVELS)
+        self.monitors = arguments.flag("monitors", monitors)
+        self.dirpath = arguments.optional_text("dirpath", dirpath, "a path")
+        self.snapshot_every_n_steps = arguments.whole("snapshot_every_n_steps", snapshot_every_n_steps, 1)
+        self.snapshot_depth = arguments.whole("snapshot_depth", snapshot_depth, 1)
+        self.max_lost_share = arguments.number("max_lost_share", max_lost_share, 0, 1)
+        self.save_every_n_minutes = save_every_n_minutes
+        if save_every_n_minutes is not None and not arguments.number("save_every_n_minutes", save_every_n_minutes, 0):
+            arguments.refuse("save_every_n_minutes", save_every_n_minutes, "above 0, or None")
+        self.diagnosis_seconds = arguments.number("diagnosis_seconds", diagnosis_seconds, 0)
+        self.save_data = arguments.flag("save_data", save_data)
+        self.sample_id_field = arguments.optional_text(
+            "sample_id_field", sample_id_field, 'a path such as "meta.id" or "2",'
+        )
+        try:
+            files.filesystem(self.dirpath or ".")
+        except (ValueError, ImportError) as error:
+            arguments.refuse("dirpath", dirpath, f"a path that fsspec can open ({error})")
+        self._incidents: list[Incident] = []
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """The incidents of this run, oldest first. Of more than 1,000, the first and the latest 500."""
+        self._receive()
+        return list(self._incidents)
+
+    def on_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
+        """Override this to send an alert. It is called on every rank, after recovery and before any stop."""
+
+    def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
+        listed = list(trainer.callbacks)
+        added = [kind() for kind in _MONITORS if self.monitors and not any(isinstance(c, kind) for c in listed)]
+        end = next((i for i, callback in enumerate(listed) if compat.is_a(callback, "Checkpoint")), len(listed))
+        trainer.callbacks = [*listed[:end], *added, *listed[end:]]
+        super().setup(trainer, pl_module, stage)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"incidents": [incident.to_dict() for incident in self._incidents]}
+
+    def _load(self, state: dict[str, Any]) -> None:
+        super()._load(state)
+        self._incidents = [Incident.from_dict(incident) for incident in state.get("incidents", ())]
+
+    def _listen(self, watch: Watch) -> Protection:
+        return Protection(watch, self)

@@ -1,0 +1,70 @@
+"""What a callback does during one fit. It holds everything that cannot be pickled, and is dropped afterwards."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch.optim import Optimizer
+
+from lightning_nanguard.layout import Layout
+from lightning_nanguard.records import Finding
+from lightning_nanguard.steps import Fault, Reading, Step
+
+if TYPE_CHECKING:
+    from lightning_nanguard.callbacks.watch import Watch
+
+_MOST_PER_CODE = 5  # places named for one kind of hazard
+
+
+class Listener:
+    """The watch calls only the methods that a subclass overrides."""
+
+    def __init__(self, watch: Watch, findings: list[Finding], memory: dict[str, Any]) -> None:
+        self.watch, self.findings = watch, findings
+        self.memory = memory  # plain values that checkpoints keep
+        self._said = {(finding.code, finding.severity, finding.place) for finding in findings}
+
+    def find(self, code: str, severity: Literal["info", "warning"], place: str | None, message: str) -> None:
+        """Report a hazard, unless it has been reported for this place."""
+        key = code, severity, place
+        if key not in self._said and sum(said[:2] == key[:2] for said in self._said) < _MOST_PER_CODE:
+            self._said.add(key)
+            self.watch.report(
+                self, Finding(code=code, severity=severity, step=self.watch.now.index, place=place, message=message)
+            )
+
+    def new_layout(self, old: Layout | None) -> None:
+        """The first step is about to run, or the first since the model or its optimizers changed."""
+
+    def step_start(self, step: Step) -> None:
+        """`training_step` is about to run."""
+
+    def after_backward(self) -> None:
+        pass
+
+    def checked(self, reading: Reading) -> None:
+        """An optimizer's gradients have been read. They are not clipped yet."""
+
+    def before_update(self, reading: Reading) -> None:
+        """They are clipped, and the optimizer is about to apply them."""
+
+    def after_update(self, reading: Reading) -> None:
+        pass
+
+    def step_end(self, step: Step) -> None:
+        pass
+
+    def faulted(self, fault: Fault) -> None:
+        """The guard is about to recover: the last chance to look at the state that failed."""
+
+    def rolled_back(self, step: int) -> None:
+        pass
+
+    def epoch_end(self) -> None:
+        pass
+
+    def remember(self) -> None:
+        """Bring `memory` up to date."""
+
+    def finish(self) -> None:
+        """The fit has ended, in whatever way. Remove what was attached."""

@@ -1,0 +1,174 @@
+"""Follows a batch through scalers and optimizers, so that each update is checked exactly once and can be vetoed.
+
+Lightning's hooks miss an optimizer that is stepped directly, and the update that a user's own scaler skips.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lightning_nanguard.compat import lightning, pytorch
+from lightning_nanguard.layout import Layout, parameters_of
+from lightning_nanguard.patches import Patch
+from lightning_nanguard.steps import Reading
+
+Check = Callable[[Optimizer, GradScaler | None, Any], Reading | None]
+
+
+class Taps:
+    def __init__(
+        self,
+        add_loss: Callable[[Tensor], None],
+        check: Check,
+        before_update: Callable[[Reading], None],
+        after_update: Callable[[Reading], None],
+    ) -> None:
+        self._add_loss, self._check = add_loss, check
+        self._before_update, self._after_update = before_update, after_update
+        self.layout: Layout | None = None  # set while a step is running
+        self.armed = False  # from the start of a batch, since `optimizer.step(closure)` begins before the step does
+        self.evaluation = 0  # of the closure, within one optimizer step
+        self.veto_missed = False  # a vetoed optimizer ran without its hooks
+        self._reading: Reading | None = None  # of the gradients that are there now
+        self._updating: Reading | None = None
+        self._scaled: tuple[Tensor, GradScaler] | None = None
+        self._patches: list[Patch] = []
+        # A hook on the optimizer itself would come too late for one that is swapped in at the start of a batch.
+        self._handles = [
+            register_optimizer_step_pre_hook(self._pre_step),
+            register_optimizer_step_post_hook(self._post_step),
+        ]
+
+    def open(self, layout: Layout) -> None:
+        self.layout, self.veto_missed = layout, False
+        for scaler in layout.scalers:
+            self._patches.append(Patch(scaler, "scale", self._scaling(scaler)))
+            if name := pytorch.step_decider(scaler):
+                self._patches.append(Patch(scaler, name, self._deciding(scaler, getattr(scaler, name))))
+
+    def close(self) -> None:
+        self._end_update()
+        while self._patches:
+            self._patches.pop().remove()
+        self.layout = self._reading = self._scaled = None
+        self.armed, self.evaluation = False, 0
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a replay in the middle of a step."""
+        armed, layout, self.armed, self.layout = self.armed, self.layout, False, None
+        try:
+            yield
+        finally:
+            self.armed, self.layout = armed, layout
+
+    def remove(self) -> None:
+        self.close()
+        for handle in self._handles:
+            handle.remove()
+
+    def before_backward(self, loss: Tensor) -> None:
+        self._reading = None
+        if self._scaled is None or self._scaled[0] is not loss:
+            self._scaled = None
+            self._add_loss(loss)
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        assert self.layout is not None
+        scaler = getattr(self.layout.trainer.precision_plugin, "scaler", None)
+        if scaler in self.layout.scalers:
+            self._checked(optimizer, scaler, optimizer)
+        else:
+            self._checked_directly(optimizer)
+
+    def _checked(self, optimizer: Optimizer, scaler: GradScaler | None, asked: Any) -> Reading | None:
+        if self._reading is None or self._reading.optimizer is not optimizer:
+            self._end_update()
+            self._reading = self._check(optimizer, scaler, asked)
+            self.veto_missed |= bool(self._reading and self._reading.vetoed and not self._reading.overflow)
+        return self._reading
+
+    def _checked_directly(self, optimizer: Optimizer) -> Reading | None:
+        scaler = self._scaled[1] if self._scaled else None
+        return self._checked(optimizer, scaler, optimizer if pytorch.unscales_in_step(optimizer) else None)
+
+    def _scaling(self, scaler: GradScaler) -> Callable[[Any], Any]:
+        scale = scaler.scale
+
+        def tap(outputs: Any) -> Any:
+            scaled = scale(outputs)
+            if self.armed and isinstance(outputs, Tensor) and outputs.numel() == 1:
+                self._add_loss(outputs)
+                self._scaled, self._reading = (scaled, scaler), None
+            return scaled
+
+        return tap
+
+    def _deciding(self, scaler: GradScaler, original: Callable[..., Any]) -> Callable[..., Any]:
+        """The scaler's verdict has come with our read, so it needs none of its own."""
+
+        def decide(optimizer: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+            inner = lightning.raw(optimizer)
+            ours = self.armed and self.layout is not None and self.layout.index_of(inner) is not None
+            reading = self._checked(inner, scaler, optimizer) if ours else None
+            if reading is None or not reading.protected or reading.scaled:
+                return original(optimizer, state, *args, **kwargs)
+            if not reading.overflow:
+                return optimizer.step(*args, **kwargs)
+            self._reading = None
+            return None
+
+        return decide
+
+    def _pre_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.armed:
+            return None
+        positional = len(args) > 1 and callable(args[1])
+        closure = args[1] if positional else kwargs.get("closure")
+        if closure is None:
+            self._gradients_ready(optimizer)
+            return None
+        calls = 0
+
+        def evaluate(*inner_args: Any, **inner_kwargs: Any) -> Any:
+            nonlocal calls
+            self.evaluation, calls = calls, calls + 1
+            try:
+                result = closure(*inner_args, **inner_kwargs)
+                self._gradients_ready(optimizer)
+            finally:
+                self.evaluation = 0
+            return result
+
+        return ((args[0], evaluate, *args[2:]), kwargs) if positional else (args, {**kwargs, "closure": evaluate})
+
+    def _gradients_ready(self, optimizer: Optimizer) -> None:
+        if self.layout is None:
+            return
+        reading = self._checked_directly(optimizer) if self.layout.index_of(optimizer) is not None else self._reading
+        if reading is None or reading.optimizer is None:
+            return
+        if reading.vetoed:  # every optimizer of torch passes over a parameter without a gradient
+            self.veto_missed = False
+            for parameter in parameters_of(reading.optimizer):
+                parameter.grad = None
+        elif self._updating is None and not self.evaluation and not reading.overflow:
+            self._updating = reading
+            self._before_update(reading)
+
+    def _post_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._reading is not None and self._reading.optimizer is optimizer:
+            self._reading = None
+            self._end_update()
+
+    def _end_update(self) -> None:
+        if self._updating is not None:
+            reading, self._updating = self._updating, None
+            self._after_update(reading)

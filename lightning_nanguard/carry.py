@@ -1,0 +1,203 @@
+"""What a forward pass changes besides gradients: buffers, metric state, logged values and tensors kept on modules."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torchmetrics import Metric, MetricCollection
+
+from lightning_nanguard import tensors
+from lightning_nanguard.compat import lightning, pytorch
+from lightning_nanguard.layout import Layout
+
+LARGE = 65_536  # entries. A larger tensor is copied on every step only once it has been seen to change in place.
+_SHORT = 64  # items. A longer list is taken to be a log that only grows.
+_CONTAINERS = (list, tuple, dict, deque)
+
+Table = dict[str, Any]
+
+
+@dataclass
+class Kept:
+    """The carried state from just before a step."""
+
+    layout: Layout
+    attributes: list[tuple[Table, Table]]  # (a module's `__dict__`, its copy)
+    exact: list[tuple[Any, Any]]  # (a table or short container, its copy)
+    lengths: list[tuple[list[Any], int]]
+    values: dict[int, tuple[Tensor, Tensor]]  # id -> (a tensor, its copy)
+    scales: list[tuple[GradScaler, list[Tensor]]]
+    logged: lightning.Logged | None
+    training: list[bool]  # of each module, as last seen in a training step
+
+    def undo(self, plain_values: bool = False) -> None:
+        """Put it all back. Counters and flags on modules stay as they are, unless `plain_values` is set."""
+        for table, copy in self.attributes:
+            for key in table.keys() | copy.keys():
+                now, then = table.get(key), copy.get(key)
+                if callable(now) or callable(then):  # methods that we or the user have wrapped
+                    continue
+                if key not in copy and (plain_values or _is_numeric(now)):
+                    del table[key]
+                elif key in copy and (plain_values or (now is not then and (_is_numeric(now) or _is_numeric(then)))):
+                    table[key] = then
+        for container, copy in self.exact:
+            if plain_values or _is_numeric(container) or _is_numeric(copy):
+                container.clear()
+                container.update(copy) if isinstance(container, dict) else container.extend(copy)
+        for items, length in self.lengths:
+            if plain_values or _is_numeric(items[length:]):
+                del items[length:]
+        for tensor, copy in self.values.values():
+            if tensor.shape != copy.shape:  # quantization observers resize their buffers
+                tensor.resize_(copy.shape)
+            tensors.write(tensor, copy)
+        if self.logged is not None:
+            lightning.restore_logged(self.layout.trainer, self.logged)
+
+    def undo_scales(self) -> None:
+        for scaler, copies in self.scales:
+            pytorch.abandon_step(scaler)
+            for tensor, copy in zip(pytorch.scaler_tensors(scaler), copies):
+                tensors.write(tensor, copy)
+
+    def buffer(self, name: str) -> Tensor | None:
+        """A buffer's value before the step, or None if that is not known."""
+        module, key = self.layout.buffer_slots[name]
+        table = pytorch.buffer_table(module)
+        then = next((copy.get(key) for live, copy in self.exact if live is table), None)
+        if id(then) in self.values:
+            return self.values[id(then)][1]
+        return then if then is not getattr(module, key) else None
+
+
+class Carry:
+    """Finds the carried state of a layout, and takes cheap copies of it."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._versions: dict[int, list[int]] = {}  # of large tensors, when first seen
+        self._keeps = 0
+        self._search()
+
+    def keep(self, everything: bool = False) -> Kept:
+        """`everything` is slower, and allows a return to this state from an earlier one too."""
+        self._keeps += 1
+        if everything or self._keeps % 64 == 0 or self._keeps in (2, 3, 5, 9, 17):  # attributes appear over time
+            self._search()
+        exact: list[tuple[Any, Any]] = [(table, table.copy()) for table in self._exact_tables]
+        lengths: list[tuple[list[Any], int]] = []
+        found = [buffer for table in self._buffer_tables for buffer in table.values() if buffer is not None]
+        for table, key in self._slots.values():
+            if (value := table.get(key)) is not None:
+                _collect(value, found, exact, None if everything else lengths)
+        chosen = [tensor for tensor in found if self._needs_copy(tensor)]
+        held = len(chosen)
+        scalers = [(scaler, pytorch.scaler_tensors(scaler)) for scaler in self._layout.scalers]
+        copies = tensors.copies(chosen + [tensor for _, state in scalers for tensor in state])
+        rest = iter(copies[held:])
+        tables = list(map(vars, self._layout.all_modules)) if everything else self._attribute_tables
+        return Kept(
+            self._layout,
+            list(zip(tables, map(dict.copy, tables))),
+            exact,
+            lengths,
+            dict(zip(map(id, chosen), zip(chosen, copies))),
+            [(scaler, [next(rest) for _ in state]) for scaler, state in scalers],
+            lightning.keep_logged(self._layout.trainer),
+            self._training,
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that modules hold in plain attributes, by name. Metric state is not among them."""
+        self._search()
+        slots = ((name, table.get(key)) for name, (table, key) in self._slots.items() if not name.startswith("#"))
+        return {path: tensor for name, value in slots for path, tensor in held_tensors(name, value)}
+
+    def _search(self) -> None:
+        layout = self._layout
+        metrics = [module for module in layout.own_modules if isinstance(module, Metric)]
+        self._slots: dict[str, tuple[Table, str]] = {}
+        self._attribute_tables = []
+        self._training = [module.training for module in layout.all_modules]
+        for module in layout.own_modules:
+            table = vars(module)
+            if not isinstance(module, Metric | MetricCollection):
+                self._attribute_tables.append(table)
+                for key in sorted(table.keys() - _stock_attributes()):
+                    metrics += _metrics_in(table[key])
+                    if isinstance(table[key], Tensor) or type(table[key]) in _CONTAINERS:
+                        self._slots[layout.qualified(module, key)] = table, key
+        for callback in layout.trainer.callbacks:  # type: ignore[attr-defined]
+            metrics += [metric for value in vars(callback).values() for metric in _metrics_in(value)]
+        for metric in metrics:
+            self._slots.update({f"#{id(metric)}.{key}": (vars(metric), key) for key in metric.metric_state})
+        tables = map(pytorch.buffer_table, layout.all_modules)
+        self._buffer_tables = [table for table in tables if isinstance(table, dict) and table]
+        self._exact_tables = self._buffer_tables + [vars(metric) for metric in metrics]
+        self._metric_state = {id(state) for metric in metrics for state in metric.metric_state.values()}
+
+    def _needs_copy(self, tensor: Tensor) -> bool:
+        if type(tensor) is not Tensor or tensor.requires_grad or not tensors.is_dense(tensor):
+            return False
+        if tensor.numel() <= LARGE or id(tensor) in self._metric_state:
+            return True
+        version = pytorch.versions([tensor])
+        if len(self._versions) > 4096:  # tensors that are replaced on every step
+            self._versions.clear()
+        return self._versions.setdefault(id(tensor), version) != version
+
+
+@functools.cache
+def _stock_attributes() -> frozenset[str]:
+    return frozenset(vars(LightningModule()))
+
+
+def held_tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        if not isinstance(value, nn.Parameter) and tensors.is_dense(value):
+            yield name, value
+    elif type(value) in _CONTAINERS and depth < 2 and len(value) <= 4096:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from held_tensors(f"{name}.{key}", item, depth + 1)
+
+
+def _collect(value: Any, found: list[Tensor], exact: list[Any], lengths: list[Any] | None, depth: int = 0) -> None:
+    if isinstance(value, Tensor):
+        found.append(value)
+    elif type(value) not in _CONTAINERS or depth > 1:
+        return
+    elif len(value) > _SHORT and lengths is not None:
+        if type(value) is list:
+            lengths.append((value, len(value)))
+    else:
+        if type(value) is not tuple:
+            exact.append((value, value.copy()))
+        if len(value) <= _SHORT:
+            for item in value.values() if type(value) is dict else value:
+                _collect(item, found, exact, lengths, depth + 1)
+
+
+def _is_numeric(value: Any, depth: int = 0) -> bool:
+    """Whether a value holds a tensor or a non-finite float: what a bad batch can leave behind."""
+    if isinstance(value, dict | list | tuple | deque):
+        items = value.values() if isinstance(value, dict) else value
+        return depth < 3 and any(_is_numeric(item, depth + 1) for item in items)
+    return isinstance(value, Tensor) or (isinstance(value, float) and not math.isfinite(value))
+
+
+def _metrics_in(value: Any) -> list[Metric]:
+    short = type(value) in _CONTAINERS and len(value) <= _SHORT
+    holders = (value.values() if type(value) is dict else value) if short else [value]
+    modules = [
+        module for holder in holders if isinstance(holder, Metric | MetricCollection) for module in holder.modules()
+    ]
+    return [module for module in modules if isinstance(module, Metric)]

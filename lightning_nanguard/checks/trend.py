@@ -1,0 +1,176 @@
+"""Robust running statistics of the loss and the gradient norm. No non-finite value enters them."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+_WINDOW = 64  # calm values that make the baseline
+_FEWEST = 5
+_BLOCK = 8  # values whose median is one point of the slow trend
+_BLOCKS = 64
+_PATIENCE = 200  # high readings after which a new level counts as normal
+
+
+class Series:
+    """A value is high if it is `factor` times the median and far outside the usual spread."""
+
+    def __init__(self, factor: float, growth: float) -> None:
+        self._factor, self._growth = factor, growth
+        self.values: deque[float] = deque(maxlen=_WINDOW)
+        self.blocks: deque[tuple[int, float]] = deque(maxlen=_BLOCKS)  # (first step, median)
+        self.median, self._mild, self._high = 0.0, math.inf, math.inf
+        self.drift_since: int | None = None  # the last step at which the slow trend was near its best
+        self.growth = 1.0  # how far it has risen since, if it is still rising
+        self._block: list[float] = []
+        self._block_start = 0
+
+    def add(self, step: int, value: float) -> int:
+        """0 for a usual value, 1 for one a little above, 2 for a high one."""
+        level = 2 if value > self._high else 1 if value > self._mild else 0
+        if level < 2:
+            self.values.append(value)
+        if not self._block:
+            self._block_start = step
+        self._block.append(value)
+        if len(self._block) == _BLOCK:
+            self.blocks.append((self._block_start, sorted(self._block)[_BLOCK // 2]))
+            self._block = []
+            self.refresh()
+        elif len(self.values) < 2 * _BLOCK:
+            self.refresh()
+        return level
+
+    def refresh(self) -> None:
+        self.drift_since, self.growth = None, 1.0
+        if len(self.values) < _FEWEST:
+            self.median = self.values[0] if self.values else 0.0  # a run can diverge from its first step
+            self._mild = self._high = self.median + 100 * abs(self.median) if self.median else math.inf
+            return
+        ordered = sorted(self.values)
+        self.median = ordered[len(ordered) // 2]
+        spread = ordered[len(ordered) * 9 // 10] - self.median
+        size = max(abs(self.median), 0.1 * abs(ordered[-1]), 1e-30)
+        self._mild = self.median + max(0.5 * size, spread)
+        self._high = self.median + max((self._factor - 1) * size, 8 * spread)
+        if len(self.blocks) < 3:
+            return
+        levels = [level for _, level in self.blocks]
+        best = min(levels)
+        unit = max(abs(best), 0.02 * abs(levels[0]), 1e-30)  # a loss near 0 is no yardstick
+        if levels[-1] > best + 0.5 * unit:
+            self.drift_since = max(step for step, level in self.blocks if level <= best + 0.5 * unit)
+            if levels[-1] > levels[-2] > levels[-3]:
+                self.growth = 1 + (levels[-1] - best) / unit
+
+    @property
+    def growing(self) -> bool:
+        return self.growth >= self._growth
+
+    def rewind(self, step: int) -> None:
+        self.blocks = deque(((start, level) for start, level in self.blocks if start + _BLOCK <= step), maxlen=_BLOCKS)
+        self._block = []
+        self.refresh()
+
+
+@dataclass
+class Episode:
+    """A stretch of high readings."""
+
+    onset: int
+    signal: str  # the one that was high first
+    usual: float
+    peak: float
+    length: int = 0
+    ratio: float = 1.0  # of the highest reading of either signal to its median
+    calm: int = 0  # usual readings since the last high one
+
+
+class Trend:
+    def __init__(self) -> None:
+        self._series: dict[int, tuple[Series, Series]] = {}  # by optimizer: loss, gradient norm
+        self._mild_since: int | None = None
+        self._started_by = 0
+        self.episode: Episode | None = None
+
+    def observe(self, step: int, optimizer: int, loss: float | None, grad_norm: float | None) -> bool:
+        """Add one update's values, and say whether either is high."""
+        if optimizer not in self._series:
+            self._series[optimizer] = _new_pair()
+        high, mild = False, False
+        for signal, series, value in zip(("loss", "gradient norm"), self._series[optimizer], (loss, grad_norm or None)):
+            if value is None or value != value:
+                continue
+            value = max(-1e38, min(value, 1e38))  # the norm of finite gradients can overflow
+            level = series.add(step, value)
+            mild |= level > 0
+            if level == 2:
+                if self.episode is None:
+                    onset = step if self._mild_since is None else self._mild_since
+                    self.episode, self._started_by = Episode(onset, signal, series.median, value), optimizer
+                if signal == self.episode.signal:
+                    self.episode.peak = max(self.episode.peak, value)
+                self.episode.ratio = max(self.episode.ratio, value / max(abs(series.median), 1e-30))
+                high = True
+        self._mild_since = None if not mild else step if self._mild_since is None else self._mild_since
+        if self.episode:
+            self._follow(self.episode, high, optimizer)
+        return high
+
+    @property
+    def growth(self) -> Series | None:
+        """A series that has risen slowly and far, and is still rising."""
+        return next((series for pair in self._series.values() for series in pair if series.growing), None)
+
+    @property
+    def onset(self) -> int | None:
+        """The step at which a divergence that is still going on began."""
+        episode, growth = self.episode, self.growth
+        onsets = [growth.drift_since] if growth and growth.drift_since is not None else []
+        if episode and (episode.length >= 3 or (episode.ratio >= 1e3 and not episode.calm)):
+            onsets.append(episode.onset)
+        return min(onsets, default=None)
+
+    @property
+    def drift_since(self) -> int | None:
+        """The step since which the loss has been well above its best. It may or may not turn into a divergence."""
+        return min(
+            (loss.drift_since for loss, _ in self._series.values() if loss.drift_since is not None), default=None
+        )
+
+    def rewind(self, step: int) -> None:
+        self.episode = self._mild_since = None
+        for pair in self._series.values():
+            for series in pair:
+                series.rewind(step)
+
+    def reset(self) -> None:
+        self._series.clear()
+        self.episode = self._mild_since = None
+
+    def state(self) -> list[Any]:
+        return [
+            [key, [[list(s.values), list(map(list, s.blocks))] for s in pair]] for key, pair in self._series.items()
+        ]
+
+    def load(self, state: list[Any]) -> None:
+        for key, saved in state:
+            self._series[key] = _new_pair()
+            for series, (values, blocks) in zip(self._series[key], saved):
+                series.values.extend(values)
+                series.blocks.extend((step, level) for step, level in blocks)
+                series.refresh()
+
+    def _follow(self, episode: Episode, high: bool, optimizer: int) -> None:
+        episode.length += high
+        episode.calm = 0 if high else episode.calm + (optimizer == self._started_by)
+        if episode.calm >= 2:
+            self.episode = None
+        elif episode.length >= _PATIENCE:
+            self.reset()
+
+
+def _new_pair() -> tuple[Series, Series]:
+    return Series(factor=4, growth=10), Series(factor=10, growth=100)

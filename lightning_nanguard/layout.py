@@ -1,0 +1,157 @@
+"""What is being trained, at one moment: modules, parameters, buffers, optimizers, schedulers and scalers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import chain
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from lightning_nanguard.compat import lightning, pytorch
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_requires_grad = attrgetter("requires_grad")
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_of(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
+    """ZeroRedundancyOptimizer keeps this rank's state in an inner optimizer."""
+    inner = getattr(optimizer, "optim", None)
+    return inner.state if isinstance(inner, Optimizer) else optimizer.state
+
+
+def is_stock(module: nn.Module) -> bool:
+    return all(cls.__module__.startswith(("torch.", "builtins", "abc", "typing")) for cls in type(module).__mro__)
+
+
+def common_place(names: Iterable[str]) -> str | None:
+    """The innermost module that holds all these names; the first name's top module if only the root does."""
+    paths = [name.split(".") for name in names]
+    if not paths:
+        return None
+    shared = 0
+    while all(len(path) > shared and path[shared] == paths[0][shared] for path in paths):
+        shared += 1
+    return ".".join(paths[0][: max(shared, 1)])
+
+
+class Layout:
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.module = trainer, trainer.lightning_module
+        self.all_modules = list(self.module.modules())
+        self.module_names = {id(module): pytorch.plain_name(name) for name, module in self.module.named_modules()}
+        self.modules = {self.module_names[id(module)]: module for module in self.all_modules}  # the innermost wins
+        self.parameters: dict[str, Tensor] = {pytorch.plain_name(n): p for n, p in self.module.named_parameters()}
+        self.trainable = {name for name, parameter in self.parameters.items() if parameter.requires_grad}
+        self.optimizers = self._optimizers()
+        self.schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self.optimized = {id(p): p for optimizer in self.optimizers for p in parameters_of(optimizer)}
+        self.names = {id(parameter): name for name, parameter in self.parameters.items()}
+        self.outsiders = {  # in an optimizer, but not in the module
+            f"optimizer {index}, parameter {position}": parameter
+            for index, optimizer in enumerate(self.optimizers)
+            for position, parameter in enumerate(parameters_of(optimizer))
+            if id(parameter) not in self.names
+        }
+        self.names.update((id(parameter), name) for name, parameter in self.outsiders.items())
+        self.weights = self.parameters | self.outsiders
+        self.buffer_slots = {
+            self.qualified(module, key): (module, key)
+            for module in self.all_modules
+            for key in pytorch.buffer_table(module).keys()  # noqa: SIM118 - TorchScript's table is not a dict
+        }
+        self.own_modules = [module for module in self.all_modules if not is_stock(module)]
+        self.scalers: list[GradScaler] = []
+        self.find_scalers()
+
+        self._buffer_tables = [(name, pytorch.buffer_table(m), key) for name, (m, key) in self.buffer_slots.items()]
+        tables = [table(m) for m in self.all_modules for table in (pytorch.parameter_table, pytorch.child_table)]
+        self._filled = [table for table in tables if isinstance(table, dict) and table]
+        self._counted = [table for table in tables if not len(table)] + list(
+            map(pytorch.buffer_table, self.all_modules)
+        )
+        self._flat = list(self.parameters.values())
+        self.lazy = list(filter(nn.parameter.is_lazy, self._flat))
+        self._fingerprint = self._take_fingerprint()
+
+    def is_current(self) -> bool:
+        return self._fingerprint == self._take_fingerprint()
+
+    def qualified(self, module: nn.Module, key: str) -> str:
+        prefix = self.module_names[id(module)]
+        return f"{prefix}.{key}" if prefix else key
+
+    def name(self, parameter: Tensor) -> str:
+        return self.names.get(id(parameter), "a new parameter")
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Looked up anew each time, since a cast or an assignment replaces a buffer."""
+        return {name: buffer for name, table, key in self._buffer_tables if (buffer := _get(table, key)) is not None}
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        return {
+            f"{self.name(parameter)}:{key}" + (f":{index}" if index else ""): value
+            for index, optimizer in enumerate(self.optimizers)
+            for parameter, state in state_of(optimizer).items()
+            if isinstance(state, dict)
+            for key, value in state.items()
+            if isinstance(value, Tensor)
+        }
+
+    def index_of(self, optimizer: Optimizer | None) -> int | None:
+        return next((index for index, known in enumerate(self.optimizers) if known is optimizer), None)
+
+    def is_scheduled(self, optimizer: Optimizer) -> bool:
+        return any(lightning.raw(getattr(item, "optimizer", None)) is optimizer for item in self.schedulers)
+
+    def idle_gradients(self) -> dict[str, Tensor]:
+        """The gradients on parameters that are frozen or in no optimizer."""
+        return {
+            name: grad
+            for name, parameter in self.parameters.items()
+            if (name not in self.trainable or id(parameter) not in self.optimized)
+            and (grad := parameter.grad) is not None
+        }
+
+    def drop_gradients(self) -> None:
+        for parameter in self.weights.values():
+            parameter.grad = None
+
+    def find_scalers(self) -> None:
+        """The precision plugin's scaler, and any that the user keeps on a module."""
+        values = [getattr(self.trainer.precision_plugin, "scaler", None)]
+        for value in chain.from_iterable(vars(module).values() for module in self.own_modules):
+            kind = type(value)
+            values += value if kind in (list, tuple) and len(value) < 9 else [value]
+            values += value.values() if kind is dict and 0 < len(value) < 9 else ()
+        found = {id(value): value for value in values if isinstance(value, GradScaler) and value.is_enabled()}
+        self.scalers = list(found.values())
+
+    def _optimizers(self) -> list[Optimizer]:
+        """`trainer.optimizers[0] = new` leaves Lightning stepping the old one, so both lists count."""
+        both = map(lightning.raw, [*self.trainer.optimizers, *lightning.optimizer_wrappers(self.trainer)])
+        return list({id(optimizer): optimizer for optimizer in both}.values())
+
+    def _take_fingerprint(self) -> tuple[Any, ...]:
+        """This runs on every step, so the long loops stay inside C."""
+        return (
+            list(map(id, chain.from_iterable(map(dict.values, self._filled)))),
+            sum(map(len, self._counted)),
+            list(map(_requires_grad, self._flat)),
+            [(o, [len(group["params"]) for group in o.param_groups]) for o in self.trainer.optimizers],
+            [config.scheduler for config in self.trainer.lr_scheduler_configs],
+            list(map(type, self.lazy)),
+        )
+
+
+def _get(table: Any, key: str) -> Tensor | None:
+    return table[key] if key in table else None  # noqa: SIM401 - TorchScript's table has no `get`

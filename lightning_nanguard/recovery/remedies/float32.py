@@ -1,0 +1,87 @@
+"""Run the module that 16 bits cannot hold in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_nanguard import batches, tensors
+from lightning_nanguard.compat import pytorch as compat
+from lightning_nanguard.layout import Layout
+from lightning_nanguard.recovery.remedies.base import Case, Remedy, widening, wrap_method
+
+
+@dataclass
+class Float32Module(Remedy):
+    module: str
+    in_forward: bool
+
+    name = "float32-module"
+    tried_by_replay = True
+    fix = "wrap it in torch.autocast(enabled=False) and call .float() on its inputs, or train in bf16 if it overflowed"
+
+    @classmethod
+    def propose(cls, case: Case) -> Iterator[Remedy]:
+        incident = case.incident
+        if incident.cause.startswith("precision-") and incident.phase in ("forward", "backward"):
+            start = incident.evidence.get("module", incident.place or "")
+            yield from (cls(module, incident.phase == "forward") for module in widening(start, case.layout))
+
+    @property
+    def change(self) -> str:
+        note = "; inference in 16 bits will need that too" if self.in_forward else ""
+        return f"runs {self.module or 'the whole step'} in float32{note}"
+
+    def replaces(self, other: Remedy) -> bool:
+        return isinstance(other, Float32Module) and (not self.module or other.module.startswith(f"{self.module}."))
+
+    def attach(self, layout: Layout, undo: ExitStack) -> None:
+        device = layout.trainer.strategy.root_device.type
+
+        def run(module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return _in_float32(module, original, (args, kwargs), device, narrow=bool(self.module))
+
+        if self.module in layout.modules:
+            for method in ("forward",) if self.module else ("training_step", "validation_step"):
+                if method == "forward" or not getattr(type(layout.module), method).__module__.endswith("core.module"):
+                    undo.enter_context(wrap_method(layout.modules[self.module], method, run))
+
+
+def _in_float32(module: nn.Module, function: Callable[..., Any], inputs: Any, device: str, narrow: bool) -> Any:
+    """Under autocast the result stays in float32. Where the model itself has 16 bits, it is cast back."""
+    default, autocast = torch.get_default_dtype(), torch.is_autocast_enabled(device)
+    seen: list[torch.dtype] = []
+
+    def widen(_: str, tensor: Tensor) -> Tensor:
+        if tensor.dtype not in tensors.HALF:
+            return tensor
+        seen.append(tensor.dtype)
+        return tensor.float()
+
+    with ExitStack() as stack:
+        for inner in module.modules():
+            for table in (compat.parameter_table(inner), compat.buffer_table(inner)):
+                for key, tensor in list(table.items()):
+                    if tensor is not None and tensor.dtype in tensors.HALF:
+                        table[key] = widen(key, tensor)
+                        stack.callback(_put_back, table, key, tensor)
+        stack.enter_context(torch.autocast(device, enabled=False))
+        if default in tensors.HALF:
+            stack.callback(torch.set_default_dtype, default)
+            torch.set_default_dtype(torch.float32)
+        args, kwargs = batches.map_tensors(inputs, widen, objects=False)
+        result = function(*args, **kwargs)
+    if autocast or not seen or not narrow:
+        return result
+    return batches.map_tensors(result, lambda _, t: t.to(seen[0]) if t.dtype == torch.float32 else t, objects=False)
+
+
+def _put_back(table: dict[str, Any], key: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, nn.Parameter):
+        tensors.write(tensor, table[key])  # running statistics
+    table[key] = tensor

@@ -1,0 +1,47 @@
+"""Keep validation from damaging the model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lightning_nanguard import tensors
+from lightning_nanguard.layout import Layout
+from lightning_nanguard.recovery.remedies.base import Case, Remedy
+
+
+@dataclass
+class ShieldFromValidation(Remedy):
+    names: list[str]
+
+    name = "shield-from-validation"
+    fix = "validate a copy, and leave the model itself as it is"
+
+    @classmethod
+    def propose(cls, case: Case) -> Iterator[Remedy]:
+        if case.fault.phase == "validation":
+            earlier = [name for remedy in case.in_force if isinstance(remedy, cls) for name in remedy.names]
+            yield cls(sorted({*earlier, *case.fault.names}))
+
+    @property
+    def change(self) -> str:
+        more = f" and {len(self.names) - 1} more" if len(self.names) > 1 else ""
+        return f"puts {self.names[0]}{more} back after each validation, whose own results still see the damage"
+
+    def replaces(self, other: Remedy) -> bool:
+        return isinstance(other, ShieldFromValidation)
+
+    def around_validation(self, layout: Layout, undo: ExitStack) -> None:
+        def chosen() -> dict[str, Tensor]:
+            named = layout.weights | layout.buffers()
+            return {name: named[name] for name in self.names if name in named}
+
+        def put_back() -> None:
+            for name, tensor in chosen().items():
+                tensors.write(tensor, copies[name])
+
+        copies = dict(zip(chosen(), tensors.copies(list(chosen().values()))))
+        undo.callback(put_back)
