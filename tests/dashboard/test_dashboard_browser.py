@@ -24,7 +24,7 @@ def test_the_tab_appears_and_answers_at_a_glance(page, either_url):
     assert "3 singular-gradient 2 precision-overflow" in verdict
     assert "fp32-module (blocks.2.mlp runs in float32)" in verdict
     assert frame.locator(".series").count() == 3
-    assert text(frame, ".guilty") == "27return self.down(hidden)"
+    assert text(frame, ".guilty") == "27 return self.down(hidden)"
     assert text(frame, ".heatmap .note") == "First under 2 bits of headroom: blocks.2.mlp at step 740"
     assert logs.HEADROOM.message in text(frame, ".findings")
     frame.wait_for_selector("option:text-is('healthy · healthy')", state="attached")
@@ -61,7 +61,7 @@ def test_repeats_are_folded_and_borrow_the_diagnosis(alone):
     page.wait_for_selector(".pager:has-text('1 of 3')")
     page.get_by_label("Next repeat").click()
     assert text(page, ".detail .heading") == "singular-gradient step 310"
-    assert "are those of step 170" in text(page, ".detail")
+    assert "is that of step 170" in text(page, ".detail")
     assert "torch.sqrt" in text(page, ".guilty")
 
 
@@ -116,7 +116,7 @@ def test_runs_without_incidents(alone):
 
 def test_hostile_strings_stay_text(alone):
     page = alone(HOSTILE_RUN)
-    assert text(page, ".guilty") == rf"43{HOSTILE}\u202e\u001b\ud800"
+    assert text(page, ".guilty") == rf"43 {HOSTILE}\u202e\u001b\ud800"
     page.hover(".mark.warning")
     for part in (".verdict", ".incidents", ".findings", ".heatmap .note", ".detail .path", ".tooltip"):
         assert HOSTILE in text(page, part)

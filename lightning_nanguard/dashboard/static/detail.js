@@ -65,10 +65,9 @@ function incidentBody(incident) {
   const { done, remedy, advice } = incident;
   return [
     h("p.muted", circumstances(incident)),
+    incident.borrowed && h("p.muted", `A repeat: the diagnosis below is that of step ${whole(incident.repeats)}.`),
     incident.explanation && h("p.explanation", incident.explanation),
     source(incident),
-    incident.borrowed &&
-      h("p.muted", `A repeat: the source, the path and the experiments are those of step ${whole(incident.repeats)}.`),
     h(
       "dl",
       entry("Done", [
@@ -80,7 +79,7 @@ function incidentBody(incident) {
       advice && h("div.fix", h("dt", "Fix"), h("dd", advice)),
       entry("Tested", experiments(incident.experiments ?? [])),
       entry("Samples", samples(incident)),
-      entry("Path", path(incident.path ?? [])),
+      entry("Path", path(incident.path ?? [], incident.file)),
       entry("Facts", facts(incident)),
       entry("Saved", incident.folder && h("code.folder", incident.folder)),
     ),
@@ -103,7 +102,9 @@ function circumstances({ symptom, phase, epoch, batch_idx: batch, onset, rank, h
 
 function source({ file, line, place, evidence, source: given }) {
   if (!file && !place) return null;
-  const lines = (given ?? []).map(([at, text]) => [at, printable(text ?? "")]);
+  const all = (given ?? []).map(([at, text]) => [at, printable(text ?? "")]);
+  const filled = ([, text]) => text.trim();
+  const lines = all.slice(all.findIndex(filled), all.findLastIndex(filled) + 1);
   const indent = Math.min(...lines.map(([, text]) => text.search(/\S/)).filter((width) => width >= 0));
   const row = ([at, text]) =>
     h(at === line ? "div.guilty" : "div", h("span.number", {}, at), h("code", text.slice(indent)));
@@ -143,9 +144,9 @@ function samples({ samples: indices, sample_ids: ids }) {
 }
 
 /** A long path shows its two ends, and the rest on request. */
-function path(hops) {
+function path(hops, home) {
   if (!hops.length) return null;
-  const rows = hops.map(hop);
+  const rows = hops.map((item) => hop(item, home));
   const middle = hops.length > MOST_HOPS ? rows.slice(MOST_HOPS - 3, -2) : [];
   for (const row of middle) row.hidden = true;
   const unfold = () => (middle.forEach((row) => (row.hidden = false)), fold.remove());
@@ -161,12 +162,17 @@ function path(hops) {
   );
 }
 
-function hop({ op, phase, dtype, place, file, line, magnitude, count, size, value }) {
+function hop({ op, phase, dtype, place, file, line, magnitude, count, size, value }, home) {
   const site = file ? `${basename(file)}:${printable(line ?? "?")}` : "";
   return h(
     "tr.hop",
-    h("td", h("code", {}, op), phase === "backward" && h("span.muted", " backward")),
-    h("td", { title: site }, h("code", {}, place || site), place && line != null && h("span.muted", " :", line)),
+    h("td", h("code", {}, op), phase === "backward" && !/backward/i.test(op) && h("span.muted", " backward")),
+    h(
+      "td",
+      { title: site },
+      place || file !== home ? h("code", {}, place || site) : line != null && h("span.muted", "line ", line),
+      place && line != null && h("span.muted", " :", line),
+    ),
     h("td", typeof magnitude === "number" ? number(magnitude) : "–"),
     h("td", {}, count, "/", size, " ", h("b.bad", {}, value), h("span.muted", " ", dtype)),
   );
@@ -176,5 +182,5 @@ function facts({ op, dtype, place, lost_steps: lost, evidence }) {
   const all = [["op", op], ["dtype", dtype], ["steps lost", lost], ...Object.entries(evidence ?? {})];
   const inCaption = (name, value) => name === "class" || (name === "module" && value === place);
   const shown = all.filter(([name, value]) => value && !inCaption(name, value));
-  return shown.length > 0 && shown.map(([name, value]) => h("span.fact", h("span.muted", name), " ", value));
+  return shown.length > 0 && shown.map(([name, value]) => h("span.fact", h("span.muted", name, ": "), value));
 }

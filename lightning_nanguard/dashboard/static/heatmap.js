@@ -143,8 +143,9 @@ function grid(layers, rows, x, edges, height, { colour }) {
     row.values.forEach((value, column) => {
       if (Number.isNaN(value)) return;
       const left = device(edges[column]);
+      const gap = edges[column + 1] - edges[column] > 12 ? 1 : 0; // so that a wide cell reads as one measurement
       context.fillStyle = colour(value);
-      context.fillRect(left, device(index * height), device(edges[column + 1]) - left, device(height - 1));
+      context.fillRect(left, device(index * height), device(edges[column + 1] - gap) - left, device(height - 1));
     });
   });
   return canvas;

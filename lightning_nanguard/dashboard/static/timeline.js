@@ -13,6 +13,7 @@ const SERIES = [
 const LANE = 24;
 const GAP = 10;
 const MARK_WIDTH = 13;
+const MOST_DOTS = 40; // with so few points, the line between them is mostly a guess: show which are real
 
 export function createTimeline({ select, zoom }) {
   const legend = h("div.legend");
@@ -82,11 +83,13 @@ function panel({ name, label, height, base }, all, x, top) {
     base,
   );
   const at = (value) => height - 7 - y.share(value) * (height - 14);
-  let [line, holes] = ["", ""];
+  let [line, dots, holes] = ["", "", ""];
   points.forEach(([step, value], index) => {
     const left = x.at(step).toFixed(1);
+    const alone = points[index - 1]?.[1] == null && points[index + 1]?.[1] == null;
+    if (value !== null && (alone || points.length <= MOST_DOTS)) dots += `M${left} ${at(value).toFixed(1)}h0.01`;
     if (value === null) holes += `M${left} 0v7`;
-    else if (points[index - 1]?.[1] == null) line += `M${left} ${at(value).toFixed(1)}h0.01`;
+    else if (points[index - 1]?.[1] == null) line += `M${left} ${at(value).toFixed(1)}`;
     else line += base === 2 ? `H${left}V${at(value).toFixed(1)}` : `L${left} ${at(value).toFixed(1)}`;
   });
   const width = x.right - x.left;
@@ -104,8 +107,9 @@ function panel({ name, label, height, base }, all, x, top) {
     ]),
     s(
       "svg",
-      { x: x.left, width, height, viewBox: `${x.left} 0 ${width} ${height}` },
+      { x: x.left - 2, width: width + 4, height, viewBox: `${x.left - 2} 0 ${width + 4} ${height}` },
       s("path.line", { d: line }),
+      s("path.line.dots", { d: dots }),
       s("path.holes", { d: holes }),
     ),
   );
