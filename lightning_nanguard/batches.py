@@ -42,7 +42,7 @@ def rebuild(value: Any, items: list[tuple[Any, Any]]) -> Any:
     if isinstance(value, tuple):
         return tuple.__new__(kind, [child for _, child in items])
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return kind(dict(items))  # type: ignore[call-arg]
+        return kind(dict(items))
     result = copy.copy(value)
     if isinstance(value, MutableMapping) and not isinstance(value, dict):
         for name, store in vars(value).items():  # a wrapper's shallow copy would write into the original's dict

@@ -7,6 +7,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -18,8 +19,8 @@ from lightning_nanguard import tensors
 from lightning_nanguard.compat import lightning, pytorch
 from lightning_nanguard.layout import Layout
 
-LARGE = 65_536  # entries. A larger tensor is copied on every step only once it has been seen to change in place.
-_SHORT = 64  # items. A longer list is taken to be a log that only grows.
+LARGE = 65_536  # entries. After the first step, a larger tensor is copied only once it has changed in place.
+_SHORT = 64  # items. A longer list or dict is taken to be a log that only grows.
 _CONTAINERS = (list, tuple, dict, deque)
 
 Table = dict[str, Any]
@@ -32,7 +33,7 @@ class Kept:
     layout: Layout
     attributes: list[tuple[Table, Table]]  # (a module's `__dict__`, its copy)
     exact: list[tuple[Any, Any]]  # (a table or short container, its copy)
-    lengths: list[tuple[list[Any], int]]
+    lengths: list[tuple[Any, int]]
     values: dict[int, tuple[Tensor, Tensor]]  # id -> (a tensor, its copy)
     scales: list[tuple[GradScaler, list[Tensor]]]
     logged: lightning.Logged | None
@@ -54,20 +55,22 @@ class Kept:
                 container.clear()
                 container.update(copy) if isinstance(container, dict) else container.extend(copy)
         for items, length in self.lengths:
-            if plain_values or _is_numeric(items[length:]):
+            added = list(islice(items, length, None))
+            if isinstance(items, dict) and (plain_values or _is_numeric([items[key] for key in added])):
+                for key in added:
+                    del items[key]
+            elif isinstance(items, list) and (plain_values or _is_numeric(added)):
                 del items[length:]
-        for tensor, copy in self.values.values():
-            if tensor.shape != copy.shape:  # quantization observers resize their buffers
-                tensor.resize_(copy.shape)
-            tensors.write(tensor, copy)
+        for tensor, value in self.values.values():
+            if tensor.shape != value.shape:  # quantization observers resize their buffers
+                tensor.resize_(value.shape)
+            tensors.write(tensor, value)
         if self.logged is not None:
             lightning.restore_logged(self.layout.trainer, self.logged)
 
     def undo_scales(self) -> None:
         for scaler, copies in self.scales:
-            pytorch.abandon_step(scaler)
-            for tensor, copy in zip(pytorch.scaler_tensors(scaler), copies):
-                tensors.write(tensor, copy)
+            pytorch.reset_scaler(scaler, copies)
 
     def buffer(self, name: str) -> Tensor | None:
         """A buffer's value before the step, or None if that is not known."""
@@ -94,7 +97,7 @@ class Carry:
         if everything or self._keeps % 64 == 0 or self._keeps in (2, 3, 5, 9, 17):  # attributes appear over time
             self._search()
         exact: list[tuple[Any, Any]] = [(table, table.copy()) for table in self._exact_tables]
-        lengths: list[tuple[list[Any], int]] = []
+        lengths: list[tuple[Any, int]] = []
         found = [buffer for table in self._buffer_tables for buffer in table.values() if buffer is not None]
         for table, key in self._slots.values():
             if (value := table.get(key)) is not None:
@@ -153,7 +156,7 @@ class Carry:
         version = pytorch.versions([tensor])
         if len(self._versions) > 4096:  # tensors that are replaced on every step
             self._versions.clear()
-        return self._versions.setdefault(id(tensor), version) != version
+        return self._versions.setdefault(id(tensor), version) != version or self._keeps == 1
 
 
 @functools.cache
@@ -176,7 +179,7 @@ def _collect(value: Any, found: list[Tensor], exact: list[Any], lengths: list[An
     elif type(value) not in _CONTAINERS or depth > 1:
         return
     elif len(value) > _SHORT and lengths is not None:
-        if type(value) is list:
+        if type(value) in (list, dict):
             lengths.append((value, len(value)))
     else:
         if type(value) is not tuple:

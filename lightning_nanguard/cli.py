@@ -76,7 +76,7 @@ def _describe(records: list[Incident | Finding], full: bool) -> list[str]:
             parts.append((text.full_report if full else text.report)(record) + again)
         elif record.action != "skip":
             parts.append(f"{text.headline(record)}\n  Done    {text.printable(record.done)}")
-    rollbacks = sum("rolled back" in (incident.done or "") for incident in incidents)
+    rollbacks = sum(incident.restored_step is not None for incident in incidents)
     causes, lost = Counter(incident.cause for incident in incidents), sum(incident.lost_steps for incident in incidents)
     return [
         *parts,

@@ -33,6 +33,12 @@ def is_stock(module: nn.Module) -> bool:
     return all(cls.__module__.startswith(("torch.", "builtins", "abc", "typing")) for cls in type(module).__mro__)
 
 
+def is_users(code: Any) -> bool:
+    """Whether a function or class comes from somewhere other than Lightning and this package."""
+    stock = ("lightning", "pytorch_lightning", "lightning_nanguard")
+    return code is not None and str(getattr(code, "__module__", "")).partition(".")[0] not in stock
+
+
 def common_place(names: Iterable[str]) -> str | None:
     """The innermost module that holds all these names; the first name's top module if only the root does."""
     paths = [name.split(".") for name in names]
@@ -121,6 +127,11 @@ class Layout:
             if (name not in self.trainable or id(parameter) not in self.optimized)
             and (grad := parameter.grad) is not None
         }
+
+    def user_hooks(self, names: Iterable[str]) -> list[tuple[Any, str]]:
+        """Who implements these hooks, apart from Lightning and us, in the order in which Lightning calls them."""
+        owners = [*self.trainer.callbacks, self.module]  # type: ignore[attr-defined]
+        return [(o, name) for name in names for o in owners if is_users(getattr(type(o), name, None))]
 
     def drop_gradients(self) -> None:
         for parameter in self.weights.values():

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 FORMAT_VERSION = 1  # of callback state, journals, incident folders and dashboard events
 PLUGIN_NAME = "nanguard"
+MOST_KEPT = 1000  # incidents, and findings, in memory and in a checkpoint
 
 _Record = TypeVar("_Record")
 
@@ -67,6 +68,7 @@ class Incident:
     done: str | None = None
     remedy: str | None = None
     lost_steps: int = 0
+    restored_step: int | None = None  # a rollback returned to the state from before this step
     repeats: int | None = None  # the step of the earlier incident that this one repeats
     folder: str | None = None
     source: tuple[tuple[int, str], ...] = ()  # the numbered lines around `line`
@@ -115,6 +117,12 @@ class NaNGuardError(RuntimeError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.incident)
+
+
+def keep_capped(records: list[_Record], record: _Record) -> None:
+    """Append to a list that keeps its first and its latest records."""
+    records.append(record)
+    del records[MOST_KEPT // 2 : -MOST_KEPT // 2]
 
 
 def check_version(data: Any, what: str) -> None:

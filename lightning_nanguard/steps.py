@@ -65,8 +65,7 @@ class Reading:
     losses: list[tuple[int, Tensor]]  # this rank's, with their steps
     loss: float | None
     grad_norm: float | None  # without the loss scale
-    state_ok: bool  # weights, buffers and, if `thorough`, optimizer state
-    thorough: bool
+    state_ok: bool  # weights, buffers and, in a thorough read, optimizer state
     raised: bool
     bad_rate: bool
     new_stage: bool
@@ -97,6 +96,7 @@ class Fault:
     scale: float | None = None  # the loss scale that a replay needs
     skipped_before: int = 0  # batches that the scaler had dropped before this counted as a fault
     scale_before: float | None = None  # at the first of those
+    final: bool = False  # no step follows, so that a rollback could only lose work
     rank: int = 0
     host: str | None = None
     witnesses: list[int] = field(default_factory=list)  # the ranks that saw the same
@@ -113,6 +113,10 @@ class History:
     facts: dict[str, str] = field(default_factory=dict)
     rates: list[float] = field(default_factory=list)  # of the faulty optimizer's groups: the last positive ones
     rates_at_onset: list[float] = field(default_factory=list)
+
+    def last_good_step(self, fault: Fault) -> int:
+        """The latest step whose starting state is above suspicion. A high reading is the update before's doing."""
+        return fault.step if self.onset is None else self.onset - 1
 
 
 @dataclass

@@ -7,13 +7,15 @@ import json
 import os
 import tempfile
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 
 from lightning_nanguard.callbacks.listener import Listener
 from lightning_nanguard.compat import lightning as compat
+from lightning_nanguard.patches import Patch
 from lightning_nanguard.records import FORMAT_VERSION, Finding, check_version
 
 if TYPE_CHECKING:
@@ -29,6 +31,16 @@ else:
 
         class Callback(pl.Callback, pytorch_lightning.Callback):
             """Both Trainers and both CLIs accept only callbacks of their own namespace."""
+
+
+_PER_STEP_HOOKS = (
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+)
 
 
 class Watcher(Callback):
@@ -48,13 +60,13 @@ class Watcher(Callback):
         return list(self._findings)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        from lightning_nanguard.callbacks.watch import Watch  # which needs this module
+        from lightning_nanguard.callbacks.hooks import Hooks  # which needs this module
 
         if stage == "fit":
             self._receive()
             if not compat.batches_done(trainer):  # a new run. If it resumes, its checkpoint is loaded next.
                 self._load({})
-            Watch.join(trainer)
+            Hooks.join(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         self._receive()
@@ -71,8 +83,18 @@ class Watcher(Callback):
     def __getstate__(self) -> dict[str, Any]:
         if self._listener is not None:
             self._listener.remember()
-        silenced = {key for key, value in vars(self).items() if value is None and key.startswith("on_")}
+        silenced = {key for key, value in vars(self).items() if value is None and key in _PER_STEP_HOOKS}
         return {key: value for key, value in vars(self).items() if key not in silenced} | {"_listener": None}
+
+    @contextmanager
+    def _listening(self, watch: Watch) -> Iterator[Listener]:
+        with ExitStack() as undo:
+            for hook in _PER_STEP_HOOKS:  # Lightning passes over a hook that is None, which saves 2 us each
+                if getattr(type(self), hook) is getattr(Callback, hook) and hook not in vars(self):
+                    undo.enter_context(Patch(self, hook, None))
+            undo.callback(self._leave, watch.trainer)
+            self._listener = self._listen(watch)
+            yield self._listener
 
     def _listen(self, watch: Watch) -> Listener:
         raise NotImplementedError
@@ -86,7 +108,10 @@ class Watcher(Callback):
         state, self._listener = self.state_dict(), None
         worth_sending = any(state.get(key) for key in ("findings", "incidents"))
         if worth_sending and trainer.is_global_zero and os.getpid() != self._parent and compat.is_spawned(trainer):
-            with suppress(OSError), open(self._letter, "w", opener=lambda *args: os.open(*args, 0o600)) as file:
+            with (
+                suppress(OSError),
+                open(self._letter, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file,
+            ):
                 json.dump(state, file)
 
     def _receive(self) -> None:

@@ -55,7 +55,7 @@ class _Divergence(Listener):
             self._first_losses.clear()
         if reading.vetoed or reading.overflow or reading.loss is None:
             return
-        first = self._first_losses.setdefault(id(reading.optimizer), reading.loss)
+        first = self._first_losses.setdefault(watch.series, reading.loss)
         if watch.high and trend.episode:
             self._spike(reading)
         else:
@@ -63,7 +63,7 @@ class _Divergence(Listener):
         if trend.onset is None:
             self._far_above = 0
             return
-        self._far_above += reading.loss > first + 10 * max(abs(first), 0.1)
+        self._far_above += reading.loss > first + 10 * max(*map(abs, self._first_losses.values()), 0.1)
         severity: Literal["info", "warning"] = "warning" if self._far_above >= _PERSISTS else "info"
         if trend.growth or severity == "warning":
             said = f"The loss or the gradient norm has been growing since step {trend.onset}; the loss is {reading.loss:.3g}, from {first:.3g} at the stage's start. Lower the learning rate, or clip the gradients."

@@ -45,9 +45,9 @@ class _Scalers(Listener):
     def after_backward(self) -> None:
         layout = self.watch.layout
         for index, optimizer in enumerate(layout.optimizers) if layout.scalers else ():
-            if self._inspected[index] < _INSPECTED:
-                if norms := Reducer(parameters_of(optimizer), self.watch.ranks.device).gradient_norms():
-                    self._after_backward[index] = torch.stack(norms).norm()
+            early = self._inspected[index] < _INSPECTED
+            if early and (norms := Reducer(parameters_of(optimizer), self.watch.ranks.device).gradient_norms()):
+                self._after_backward[index] = torch.stack(norms).norm()
 
     def checked(self, reading: Reading) -> None:
         skipped = reading.overflow or reading.vetoed
@@ -73,7 +73,7 @@ class _Scalers(Listener):
         if reading.scale is not None and (skipped or previous or counts["updates"] % _LOG_EVERY == 1):
             self.watch.log(
                 {
-                    "loss_scale": reading.scale,
+                    f"scaler/{index}/scale": reading.scale,
                     f"scaler/{index}/skipped": counts["skipped"],
                     f"scaler/{index}/streak": counts["streak"],
                 }
@@ -121,7 +121,7 @@ class _Scalers(Listener):
                 "stalled",
                 "warning",
                 place,
-                said + ". A lower scale is not curing it: look for the op that is non-finite.",
+                said + ". The model is not learning: find the op that is non-finite.",
             )
         elif counts["updates"] and sum(counts["overflows"].values()) and counts["skipped"] == 10:
             worst = [f"{name} ({count})" for name, count in Counter(counts["overflows"]).most_common(3)]

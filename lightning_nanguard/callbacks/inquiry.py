@@ -40,10 +40,12 @@ class Inquiry:
         watch, window = self._watch, self._window
         steps = [step for step in window.steps if fault.symptom == "gradient" or step.index == fault.step]
         if fault.phase in ("state", "validation"):
-            steps = []
+            steps = [step for step in (window.previous, *window.steps[:1]) if step]  # those on either side
         elif not steps and window.previous and (fault.skipped_before or window.previous.index == fault.step):
             steps = [window.previous]
-        scene = Scene(watch.layout, window.carry, fault, steps, 0.0, history, donor=window.healthy)
+        scene = Scene(
+            watch.layout, window.carry, fault, steps, 0.0, history, donor=window.healthy, weights=window.weights
+        )
         scene.allowed, scene.id_field = set(watch.gate.baseline.allowed), self._guard.sample_id_field
         if updated_before:
             scene.unfaithful.append("an earlier update of the same batch had already moved the weights")
@@ -107,7 +109,9 @@ class Inquiry:
             scene.deadline = time.monotonic() + self._seconds
             with ExitStack() as undo, watch.output.failures.contained("trying a remedy"):
                 remedy.attach(watch.layout, undo)
-                change = Change(last_good=update, update=update, around_update=around_update)
+                change = Change(
+                    weights=scene.good_weights if update else {}, update=update, around_update=around_update
+                )
                 outcomes = [replay(scene, step, change) for step in scene.steps]
                 if all(step.args is not None for step in scene.steps):
                     verdict = all(outcome.finite for outcome in outcomes) and any(
@@ -135,13 +139,15 @@ class Inquiry:
     def _load_last_good(self, scene: Scene) -> None:
         """A collective."""
         fault, layout = scene.fault, scene.layout
-        if not self._seconds or fault.phase in ("state", "validation") or self._watch.ranks.sharded:
+        if not self._seconds or self._watch.ranks.sharded:
             return
-        before = fault.step if scene.history.onset is None else scene.history.onset
-        snapshot, values = next(self._snapshots.choose(before, older=False), (None, {}))
+        snapshot, values = next(self._snapshots.choose(scene.history.last_good_step(fault), older=False), (None, {}))
         if snapshot is None:
             return
-        weights = {name: values[f"weight/{name}"].cpu() for name in layout.parameters if f"weight/{name}" in values}
+        keys = {name: f"weight/{name}" for name in layout.parameters}
+        if fault.phase in ("state", "validation"):
+            keys = {name: keys.get(name, f"buffer/{name}") for name in fault.names}
+        weights = {name: values[key].cpu() for name, key in keys.items() if key in values}
         optimizer = layout.optimizers[fault.optimizer or 0]
         state = snapshot.contents.optimizer_state(optimizer, values) if fault.phase == "optimizer" else None
         named = {

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal
 
-from torch.optim import Optimizer
-
 from lightning_nanguard.layout import Layout
 from lightning_nanguard.records import Finding
 from lightning_nanguard.steps import Fault, Reading, Step
@@ -33,6 +31,9 @@ class Listener:
                 self, Finding(code=code, severity=severity, step=self.watch.now.index, place=place, message=message)
             )
 
+    def has_found(self, code: str) -> bool:
+        return any(said[0] == code for said in self._said)
+
     def new_layout(self, old: Layout | None) -> None:
         """The first step is about to run, or the first since the model or its optimizers changed."""
 
@@ -57,14 +58,35 @@ class Listener:
     def faulted(self, fault: Fault) -> None:
         """The guard is about to recover: the last chance to look at the state that failed."""
 
-    def rolled_back(self, step: int) -> None:
+    def rolled_back(self) -> None:
         pass
+
+    def logging(self) -> None:
+        """It is one of the trainer's logging steps."""
+
+    def validation_start(self) -> None:
+        pass
+
+    def validation_end(self) -> None:
+        pass
+
+    def before_settling(self) -> None:
+        """Everything is about to be checked, between two steps."""
 
     def epoch_end(self) -> None:
         pass
+
+    def train_end(self) -> None:
+        pass
+
+    def interrupted(self) -> None:
+        """An exception ends the fit, perhaps on this rank alone."""
 
     def remember(self) -> None:
         """Bring `memory` up to date."""
 
     def finish(self) -> None:
         """The fit has ended, in whatever way. Remove what was attached."""
+
+
+EVENTS = [name for name in vars(Listener) if not name.startswith("_") and name not in ("find", "has_found", "remember")]

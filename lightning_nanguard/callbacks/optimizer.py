@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -70,7 +70,7 @@ class _Optimizers(Listener):
             return
         if not self.watch.ranks.sharded:  # there, gradients come and go with the shards
             self._say(rules.of_gradients(layout, optimizer))
-            self._stale(now=False)
+            self._stale(now=count == 0)  # a stage's first update is the one that it can poison
             self._frozen_norms(count)
         if not (reading.vetoed or reading.overflow):
             self._log_groups(optimizer, reading.scale if reading.scaled else 1.0)
@@ -155,20 +155,18 @@ class _Optimizers(Listener):
                 said = "Centered RMSprop's variance is within rounding of 0 here, and its root turns NaN once it is below. Pass centered=False."
                 self.find("centered-variance", "warning", name, said)
 
-        if not any(finding.code == "centered-variance" for finding in self.findings) and (
-            thin := rules.thin_variances(optimizer)
-        ):
+        if not self.has_found("centered-variance") and (thin := rules.thin_variances(optimizer)):
             names = list(map(self.watch.layout.name, thin))
             self._fetch(torch.stack([flag.to(self.watch.ranks.device) for flag in thin.values()]), now, receive)
 
     def _frozen_norms(self, count: int) -> None:
         """A teacher that is averaged on purpose moves its weights as well, and a frozen layer only its statistics."""
-        active = {name: module for name, module in self._norms.items() if module.training}
+        active: dict[str, Any] = {name: module for name, module in self._norms.items() if module.training}
         if not active or count < _EARLY[1]:
             return
         state = torch.stack(
             [torch.stack([m.running_var.double().sum(), m.weight.detach().double().sum()]) for m in active.values()]
-        )  # type: ignore[operator,union-attr]
+        )
         before, self._norms_before = self._norms_before, state
 
         def receive(moved: list[float]) -> None:

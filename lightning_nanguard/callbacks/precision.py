@@ -61,6 +61,9 @@ class _Precision(Listener):
 
     def checked(self, reading: Reading) -> None:
         self._scaled |= reading.scaler is not None
+        episode = self.watch.trend.episode
+        if self.watch.high and episode and 2 <= episode.length <= 8:  # so that the heat map shows who went first
+            self._due = self.watch.now.index + 1
         if self._sample is not None and not (reading.vetoed or reading.overflow):
             self._log_gradients((reading.scale or 1.0) if reading.scaled else 1.0)
 
@@ -99,7 +102,8 @@ class _Precision(Listener):
         bits = {name: math.log2(torch.finfo(dtypes[name]).max) - math.log2(peak) for name, peak in usable.items()}
         if not bits:
             return
-        self.watch.output.layers("headroom", step, bits)
+        shown = {name: bits.get(name, math.nan) for name, peak in zip(dtypes, peaks) if peak}
+        self.watch.output.layers("headroom", step, shown)
         tightest = min(bits, key=bits.__getitem__)
         least, (then, before) = bits[tightest], self.memory.get("headroom", (step, bits[tightest]))
         fall = (before - least) / max(1, step - then)  # bits a step
@@ -109,7 +113,7 @@ class _Precision(Listener):
         if fall > 0 and least < _CLOSE and least > _LOW:  # be back before a quarter of what is left has gone
             self._gap = max(1, min(self._gap, int(least / 4 / fall)))
         self._due = step + self._gap
-        if least < _LOW and not any(finding.code == "low-headroom" for finding in self.findings):
+        if least < _LOW and not self.has_found("low-headroom"):
             name = next(name for name in bits if bits[name] < _LOW)  # the first to run; later ones inherit from it
             dtype = dtypes[name]
             said = f"Its outputs reach {usable[name]:.5g}, {usable[name] / torch.finfo(dtype).max:.0%} of the largest {tensors.dtype_name(dtype)}"
@@ -126,11 +130,14 @@ class _Precision(Listener):
         lost = [name for name, top in zip(names, largest) if top < _LARGEST_LOST_GRADIENT]
         # Later in a run, tiny gradients are what a model that has learnt its task gives.
         early = self.watch.now.index < 100
-        if early and not self._scaled and share >= 0.5 and 2 * len(lost) >= len(names):
+        if (
+            early
+            and not (self._scaled or self.has_found("missing-scaler"))
+            and share >= 0.5
+            and 2 * len(lost) >= len(names)
+        ):
             said = f"{share:.0%} of the float16 gradients that are not yet 0 are below 1e-6, and nothing scales the loss. Use precision='16-mixed', which has a GradScaler, or bf16."
-            self.find("missing-scaler", "warning", lost[-1], said) if not any(
-                f.code == "missing-scaler" for f in self.findings
-            ) else None
+            self.find("missing-scaler", "warning", lost[-1], said)
 
     def _log_gradients(self, scale: float) -> None:
         layout, step = self.watch.layout, self.watch.now.index

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_nanguard import arguments, resize
 from lightning_nanguard.callbacks.base import Callback
-from lightning_nanguard.callbacks.watch import Watch
+from lightning_nanguard.callbacks.hooks import Hooks
 from lightning_nanguard.compat import lightning as compat
 from lightning_nanguard.patches import Patch
 from lightning_nanguard.records import FORMAT_VERSION, check_version
@@ -104,8 +104,8 @@ class ProgressiveResizing(Callback):
         now = trainer.current_epoch if self._unit == "epoch" else done
         due = sum(stage.start <= now for stage in self._stages) - 1
         if due > self._index:
-            watch = Watch.of(trainer)
-            if watch and watch.running:
+            hooks = Hooks.of(trainer)
+            if watch := hooks and hooks.watch:
                 watch.settle()
                 watch.announce_stage([f"stage {due} of ProgressiveResizing"])
             self._enter(trainer, self._stages[self._index + 1 : due + 1])

@@ -59,6 +59,7 @@ class _Stages(Listener):
         self._before = ""
         self._open: tuple[int, str] | None = None  # a change whose effect is still being measured
         self._last = watch.stage
+        self._wrapper: Any = None
 
     def new_layout(self, old: Layout | None) -> None:
         layout, wrapper = self.watch.layout, self.watch.trainer.strategy.model

@@ -25,6 +25,7 @@ class Window:
         self.length = 0  # in batches, kept or not
         self.previous: Step | None = None  # the last step before these
         self.healthy: Step | None = None  # the last one whose update was applied
+        self.weights: dict[str, Tensor] = {}  # from before a bad update that was only reported
         self._seen = 0
         self._edits_batch = False
         self._fields: list[Tensor] = []
@@ -59,7 +60,7 @@ class Window:
         if self.steps:
             self.previous = self.steps[-1]
             self.healthy = self.previous if healthy else self.healthy
-        self.steps, self.length = [], 0
+        self.steps, self.length, self.weights = [], 0, {}
 
 
 def _same(_: str, tensor: Tensor) -> Tensor:

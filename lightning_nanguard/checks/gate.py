@@ -53,6 +53,7 @@ class Gate:
         self._optimized = list(layout.optimized.values())
         self._versions: list[int] | None = None
         self._allowed = len(allowed)
+        self._hooked = bool(layout.user_hooks(["on_train_batch_end", "on_train_batch_start"]))
 
     def add_loss(self, step: int, loss: Tensor) -> None:
         loss = loss.detach()
@@ -97,6 +98,8 @@ class Gate:
         reducer = None if self.ranks.loss_only else self._gradients.get(id(optimizer))
         gradients = reducer.gradient_norms() if reducer else []
         state = [] if self.ranks.loss_only else self._state(thorough)
+        if optimizer is None:
+            self._versions = None  # the hooks of an epoch's end, or of validation, are still to come
         flags["bad_rate"] = optimizer is not None and bool(bad_rates(optimizer))
 
         scale = compat.loss_scale(scaler) if scaler else None
@@ -106,7 +109,7 @@ class Gate:
         loss, squares, state_sum, rest = self._fetch(shared, flags, local)
 
         grad_norm = math.sqrt(squares) if gradients or (reducer and self.ranks.sharded) else None
-        reading = Reading(optimizer, losses, loss if losses else None, grad_norm, state_sum == 0, thorough, **flags)
+        reading = Reading(optimizer, losses, loss if losses else None, grad_norm, state_sum == 0, *flags.values())  # type: ignore[arg-type]
         if rest:
             reading.scaler, reading.scale, reading.protected = scaler, rest[0], asked is not None
             reading.scaled = found is None
@@ -129,7 +132,8 @@ class Gate:
             if (ids := list(map(id, buffers))) != self._buffer_ids:
                 self._buffers, self._buffer_ids = Reducer(buffers, self.ranks.device), ids
             parts += self._buffers.probes()
-        if thorough or self._versions != compat.versions(self._optimized):  # someone has edited them since the update
+        # The weights were checked after their update. They are again if code of the user's could have edited them since.
+        if thorough or self._hooked or self._versions != compat.versions(self._optimized):
             parts += [part for reducer in self._weights.values() for part in reducer.probes()]
         if thorough:
             state = list(self.layout.optimizer_state().values())

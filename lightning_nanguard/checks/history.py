@@ -47,7 +47,7 @@ class Recorder:
 
     def history(self, trend: Trend, stage: tuple[int, str] | None, step: int, index: int) -> History:
         history = History(trend.onset)
-        changes = self._rates.get(index, ())
+        changes = self._rates.get(index) or [(0, [])]
         history.rates = next((rates for _, rates in reversed(changes) if any(rate > 0 for rate in rates)), [])
         since = step if history.onset is None else history.onset
         if stage and since - _RECENT <= stage[0] <= step + 1:

@@ -97,9 +97,9 @@ def _in_update(gate: Gate, weights: list[str], now: Step) -> Fault | None:
     state = layout.optimizer_state()
     if weights or not (names := tensors.non_finite(state)):
         return None
-    optimizer, step = gate.updates[-1][:2] if gate.updates else (None, now)
+    last, step = gate.updates[-1][:2] if gate.updates else (None, now)
     fault = _listing(at(step, "optimizer state", "optimizer"), names, state)
-    fault.optimizer, fault.broken = layout.index_of(optimizer), True
+    fault.optimizer, fault.broken = layout.index_of(last), True
     return fault
 
 
@@ -136,12 +136,8 @@ def _in_forward(reading: Reading, window: Sequence[Step], now: Step) -> Fault | 
 def _in_buffers(gate: Gate, buffers: list[str], window: Sequence[Step]) -> Fault | None:
     if not buffers or not window:
         return None
-    for step, following in zip(window, window[1:]):
-        after = following.kept.buffer(buffers[0]) if following.kept else None
-        if after is not None and not tensors.is_finite(after):
-            break
-    else:
-        step = window[-1]
+    afterwards = [step.kept.buffer(buffers[0]) if step.kept else None for step in window[1:]]
+    step = next((step for step, t in zip(window, afterwards) if t is not None and not tensors.is_finite(t)), window[-1])
     return _listing(at(step, "buffer", "forward"), buffers, gate.layout.buffers())
 
 

@@ -60,7 +60,7 @@ def stale_gradients(layout: Layout) -> dict[str, Tensor]:
 
 def of_stale_gradients(layout: Layout, names: list[str], finite: bool) -> Hazard:
     """Lightning's own clipping looks at the optimizer's parameters only, so then a finite one does no harm."""
-    own_clipping = not type(layout.module).configure_gradient_clipping.__module__.endswith("core.module")
+    own_clipping = bool(layout.user_hooks(["configure_gradient_clipping"]))
     said = f"{_count(names)} frozen, but with a {'' if finite else 'non-finite '}.grad that nothing clears. Clipping over all parameters would take it in. Call zero_grad(set_to_none=True) when you freeze."
     return "stale-gradient", "warning" if own_clipping or not finite else "info", common_place(names), said
 

@@ -14,7 +14,8 @@ _UNFINISHED = 8  # skips in a row that count as a fault if the fit ends on them
 class Streak:
     first: Step  # without its batch
     scale: float  # at the first skip
-    length: int
+    length: int  # in updates
+    batches: int
     reading: Reading  # of the latest skip
     told: bool = False  # it has been made an incident
 
@@ -28,7 +29,7 @@ class Overflows:
         self._streaks: dict[int, Streak] = {}
         self._warmed_up: set[int] = set()
 
-    def observe(self, reading: Reading, first: Step) -> Streak | None:
+    def observe(self, reading: Reading, first: Step, now: int) -> Streak | None:
         """The streak of this reading's optimizer, which goes on only while its updates are skipped."""
         key = id(reading.optimizer)
         if not reading.overflow:
@@ -36,8 +37,8 @@ class Overflows:
             self._streaks.pop(key, None)
             return None
         start = Step(first.index, first.epoch, first.batch_idx, first.global_step)
-        streak = self._streaks.setdefault(key, Streak(start, reading.scale or 0.0, 0, reading))
-        streak.length, streak.reading = streak.length + 1, reading
+        streak = self._streaks.setdefault(key, Streak(start, reading.scale or 0.0, 0, 0, reading))
+        streak.length, streak.batches, streak.reading = streak.length + 1, now - streak.first.index + 1, reading
         return streak
 
     def unfinished(self) -> Streak | None:

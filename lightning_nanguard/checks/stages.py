@@ -36,8 +36,8 @@ class Stages:
                 changes.append(f"{verb} {_some(names)}")
         # A set that was left moments ago is a turn of alternating training, as in a GAN.
         if not any(step - left < _STEADY and known == new.trainable for left, known in self._recent):
-            for verb, names in (("froze", old.trainable - new.trainable), ("unfroze", new.trainable - old.trainable)):
-                if kept := [name for name in after if name in names and name in before]:
+            for verb, moved in (("froze", old.trainable - new.trainable), ("unfroze", new.trainable - old.trainable)):
+                if kept := [name for name in after if name in moved and name in before]:
                     changes.append(f"{verb} {_some(kept)}")
         if old.trainable != new.trainable:
             self._recent.append((step, old.trainable))

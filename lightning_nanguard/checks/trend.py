@@ -11,7 +11,8 @@ _WINDOW = 64  # calm values that make the baseline
 _FEWEST = 5
 _BLOCK = 8  # values whose median is one point of the slow trend
 _BLOCKS = 64
-_PATIENCE = 200  # high readings after which a new level counts as normal
+_PLATEAU = 25  # high readings without a doubling, after which a modest rise counts as a new level
+_PATIENCE = 200  # the same, for a rise of a thousandfold or more
 
 
 class Series:
@@ -26,6 +27,7 @@ class Series:
         self.growth = 1.0  # how far it has risen since, if it is still rising
         self._block: list[float] = []
         self._block_start = 0
+        self.floor = 1e-30  # a change smaller than this is nothing beside the run's other losses or gradients
 
     def add(self, step: int, value: float) -> int:
         """0 for a usual value, 1 for one a little above, 2 for a high one."""
@@ -47,19 +49,19 @@ class Series:
         self.drift_since, self.growth = None, 1.0
         if len(self.values) < _FEWEST:
             self.median = self.values[0] if self.values else 0.0  # a run can diverge from its first step
-            self._mild = self._high = self.median + 100 * abs(self.median) if self.median else math.inf
+            self._mild = self._high = self.median + 100 * max(abs(self.median), self.floor) if self.median else math.inf
             return
         ordered = sorted(self.values)
         self.median = ordered[len(ordered) // 2]
         spread = ordered[len(ordered) * 9 // 10] - self.median
-        size = max(abs(self.median), 0.1 * abs(ordered[-1]), 1e-30)
+        size = max(abs(self.median), 0.1 * abs(ordered[-1]), self.floor)
         self._mild = self.median + max(0.5 * size, spread)
         self._high = self.median + max((self._factor - 1) * size, 8 * spread)
         if len(self.blocks) < 3:
             return
         levels = [level for _, level in self.blocks]
         best = min(levels)
-        unit = max(abs(best), 0.02 * abs(levels[0]), 1e-30)  # a loss near 0 is no yardstick
+        unit = max(abs(best), 0.02 * abs(levels[0]), self.floor)  # a loss near 0 is no yardstick
         if levels[-1] > best + 0.5 * unit:
             self.drift_since = max(step for step, level in self.blocks if level <= best + 0.5 * unit)
             if levels[-1] > levels[-2] > levels[-3]:
@@ -86,21 +88,31 @@ class Episode:
     length: int = 0
     ratio: float = 1.0  # of the highest reading of either signal to its median
     calm: int = 0  # usual readings since the last high one
+    doubled: tuple[int, float] = (0, 1.0)  # the length and the ratio when the ratio last doubled
+
+    def note(self, ratio: float) -> None:
+        self.ratio = max(self.ratio, ratio)
+        if ratio > 2 * self.doubled[1]:
+            self.doubled = self.length, ratio
 
 
 class Trend:
     def __init__(self) -> None:
-        self._series: dict[int, tuple[Series, Series]] = {}  # by optimizer: loss, gradient norm
+        self._series: dict[int, tuple[Series, Series]] = {}  # by update within a batch: loss, gradient norm
         self._mild_since: int | None = None
         self._started_by = 0
         self.episode: Episode | None = None
 
-    def observe(self, step: int, optimizer: int, loss: float | None, grad_norm: float | None) -> bool:
+    def observe(self, step: int, key: int, loss: float | None, grad_norm: float | None) -> bool:
         """Add one update's values, and say whether either is high."""
-        if optimizer not in self._series:
-            self._series[optimizer] = _new_pair()
+        if key not in self._series:
+            self._series[key] = _new_pair()
+        for group in zip(*self._series.values()) if len(self._series) > 1 else ():
+            floor = max(0.1 * abs(series.median) for series in group)
+            for series in group:
+                series.floor = floor or series.floor
         high, mild = False, False
-        for signal, series, value in zip(("loss", "gradient norm"), self._series[optimizer], (loss, grad_norm or None)):
+        for signal, series, value in zip(("loss", "gradient norm"), self._series[key], (loss, grad_norm or None)):
             if value is None or value != value:
                 continue
             value = max(-1e38, min(value, 1e38))  # the norm of finite gradients can overflow
@@ -109,14 +121,14 @@ class Trend:
             if level == 2:
                 if self.episode is None:
                     onset = step if self._mild_since is None else self._mild_since
-                    self.episode, self._started_by = Episode(onset, signal, series.median, value), optimizer
+                    self.episode, self._started_by = Episode(onset, signal, series.median, value), key
                 if signal == self.episode.signal:
                     self.episode.peak = max(self.episode.peak, value)
-                self.episode.ratio = max(self.episode.ratio, value / max(abs(series.median), 1e-30))
+                self.episode.note(value / max(abs(series.median), series.floor))
                 high = True
         self._mild_since = None if not mild else step if self._mild_since is None else self._mild_since
         if self.episode:
-            self._follow(self.episode, high, optimizer)
+            self._follow(self.episode, high, key)
         return high
 
     @property
@@ -128,10 +140,11 @@ class Trend:
     def onset(self) -> int | None:
         """The step at which a divergence that is still going on began."""
         episode, growth = self.episode, self.growth
-        onsets = [growth.drift_since] if growth and growth.drift_since is not None else []
+        slow = growth.drift_since + _BLOCK if growth and growth.drift_since is not None else None
         if episode and (episode.length >= 3 or (episode.ratio >= 1e3 and not episode.calm)):
-            onsets.append(episode.onset)
-        return min(onsets, default=None)
+            # The slow trend knows the step only to within a block.
+            return slow if slow is not None and slow < episode.onset - _BLOCK else episode.onset
+        return slow
 
     @property
     def drift_since(self) -> int | None:
@@ -163,13 +176,16 @@ class Trend:
                 series.blocks.extend((step, level) for step, level in blocks)
                 series.refresh()
 
-    def _follow(self, episode: Episode, high: bool, optimizer: int) -> None:
+    def _follow(self, episode: Episode, high: bool, key: int) -> None:
         episode.length += high
-        episode.calm = 0 if high else episode.calm + (optimizer == self._started_by)
+        episode.calm = 0 if high else episode.calm + (key == self._started_by)
         if episode.calm >= 2:
             self.episode = None
-        elif episode.length >= _PATIENCE:
-            self.reset()
+        elif episode.length - episode.doubled[0] >= (_PLATEAU if episode.ratio < 1e3 else _PATIENCE):
+            self.episode = None
+            for series in (series for pair in self._series.values() for series in pair):
+                series.values.clear()
+                series.refresh()
 
 
 def _new_pair() -> tuple[Series, Series]:

@@ -93,7 +93,8 @@ def set_counters(trainer: Any, global_step: int, epoch: int) -> Callable[[], Non
         steps = loop.manual_optimization.optim_step_progress
     trackers = [steps.total, steps.current, trainer.fit_loop.epoch_progress.current]
     before = [dict(vars(tracker)) for tracker in trackers]
-    steps.total.completed, trackers[2].processed = global_step, epoch
+    steps.total.completed = global_step
+    trackers[2].processed = trackers[2].completed = epoch
 
     def put_back() -> None:
         for tracker, values in zip(trackers, before):

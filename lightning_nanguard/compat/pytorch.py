@@ -79,9 +79,12 @@ def found_inf(scaler: GradScaler, optimizer: Any) -> list[Tensor] | None:
     return list(state["found_inf_per_device"].values()) if state and state["stage"].name != "READY" else None
 
 
-@private("resetting the scaler after an exception")
-def abandon_step(scaler: GradScaler) -> None:
+@private("undoing a batch's change to the loss scale")
+def reset_scaler(scaler: GradScaler, values: list[Tensor]) -> None:
+    """Forget a step that may be unfinished, and take the values of `scaler_tensors`. None means the initial ones."""
     scaler._per_optimizer_states.clear()
+    for tensor, value in zip(scaler_tensors(scaler), values or (scaler._init_scale, scaler._init_growth_tracker)):
+        tensor.fill_(value)
 
 
 @private("sharing the scaler's host read")
@@ -121,13 +124,13 @@ def plain_name(name: str) -> str:
 
 @private("finding the forward line of a backward op")
 def running_node() -> Any:
-    return torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return torch._C._current_autograd_node()
 
 
 @private("finding the forward line of a backward op", lambda node=None: -1)
 def sequence_number(node: Any = None) -> int:
     """The number of an autograd node; without one, that of the newest node made on this thread."""
-    return torch.autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()  # type: ignore[attr-defined]
+    return torch.autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()
 
 
 def op_arguments(op: Any) -> list[tuple[str, bool]]:

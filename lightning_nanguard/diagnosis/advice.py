@@ -36,6 +36,7 @@ _BY_OP = {
     "nll_loss": "use reduction='sum' and divide by the number of targets clamped at 1, or drop such batches",
     "nll_loss2d": "use reduction='sum' and divide by the number of targets clamped at 1, or drop such batches",
     "ctc_loss": "drop the samples whose targets are too long for their inputs, or pass zero_infinity=True",
+    "cast": "cast a copy, and leave the model itself in its own dtype",
     "mean": "divide the sum by the count clamped at 1",
 }
 

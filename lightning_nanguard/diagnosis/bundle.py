@@ -83,7 +83,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(value: Any, device: torch.device) -> Any:
-    """Classes are looked up among those already imported, and none of their code is run to build them."""
+    """Classes are looked up among those already imported, and their constructors are not run."""
     if isinstance(value, Tensor):
         return value.detach().to(device).requires_grad_(value.requires_grad)
     if not isinstance(value, dict):
@@ -101,16 +101,20 @@ def decode(value: Any, device: torch.device) -> Any:
     items = [(decode(key, device), decode(item, device)) for key, item in value["items"]]
     if issubclass(kind, tuple):
         return tuple.__new__(kind, [item for _, item in items])
-    if issubclass(kind, list | dict):
-        result: Any = (list if issubclass(kind, list) else dict).__new__(kind)
-        result.extend(item for _, item in items) if issubclass(kind, list) else [
-            result.__setitem__(*item) for item in items
-        ]
-        return result
+    if issubclass(kind, list):
+        return _filled(list.__new__(kind), [(slice(None), [item for _, item in items])])
+    if issubclass(kind, dict):
+        return _filled(dict.__new__(kind), items)
     result = object.__new__(kind)
     for key, item in items:
         object.__setattr__(result, key, item)
     return result
+
+
+def _filled(container: Any, items: list[tuple[Any, Any]]) -> Any:
+    for key, item in items:
+        container[key] = item
+    return container
 
 
 def _pack(scene: Scene) -> dict[str, Any]:
@@ -135,7 +139,7 @@ def _pack(scene: Scene) -> dict[str, Any]:
             "gradient_clip_val": trainer.gradient_clip_val,
             "gradient_clip_algorithm": algorithm and algorithm.value,
         },
-        "weights": {name: weight.detach() for name, weight in layout.parameters.items()},
+        "weights": {name: scene.weights.get(name, weight).detach() for name, weight in layout.parameters.items()},
         "buffers": buffers,
         "trainable": sorted(layout.trainable),
         "evaluating": [

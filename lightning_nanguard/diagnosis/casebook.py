@@ -85,7 +85,7 @@ def repeat(scene: Scene, first: Incident, located: Incident | None) -> Incident:
     if located is None:
         evidence["assumed"] = "it looks like the earlier fault, and was not replayed"
     shared = {name: getattr(first, name) for name in _SHARED}
-    slim = {"source": (), "path": (), "experiments": (), "explanation": None}
+    slim: dict[str, Any] = {"source": (), "path": (), "experiments": (), "explanation": None}
     incident = replace(incident, repeats=first.step, evidence=evidence, **shared | slim)
     if first.phase == "input" and scene.steps:
         return with_samples(scene, incident, samples.in_field(scene.steps[-1].batch, first.place or ""))

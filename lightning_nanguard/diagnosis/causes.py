@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -57,7 +58,7 @@ def bad_input(e: Evidence) -> Verdict | None:
     if event.source != "input":
         return None
     field = f"The batch field {event.op}" if event.op else "The batch"
-    said = f"{field} holds {event.count} {'NaN' if event.nan else 'infinite'} values, and they reach the result."
+    said = f"{field} holds {'NaN' if event.nan else 'inf'} in {event.count} of {math.prod(event.shape)} entries, and the model uses it."
     return Verdict(
         "bad-input", said, "clean or drop these samples where they are loaded, or mask them before any arithmetic"
     )
@@ -133,7 +134,7 @@ def singular_gradient(e: Evidence) -> Verdict | None:
             "meets it, and 0 times NaN or inf is NaN."
         )
         return Verdict("singular-gradient", said, "replace the masked values before this op, not its result after it")
-    said = f"The forward pass is finite, but {op} has no finite slope at its input: {event.op} {e.mechanism.detail}."
+    said = f"The forward pass is finite, but {op} has no finite slope at its input: its backward {_clause(e)}."
     return Verdict(
         "singular-gradient",
         said,
@@ -185,6 +186,14 @@ def bad_constant(e: Evidence) -> Verdict | None:
         return None
     return Verdict(
         "bad-constant", e.sentence, "check how this number is computed; if it is a mask, keep it from the loss"
+    )
+
+
+def _clause(e: Evidence) -> str:
+    return (
+        e.mechanism.detail
+        if e.mechanism.kind == "division"
+        else f"calls {e.origin.event.op}, and that {e.mechanism.detail}"
     )
 
 

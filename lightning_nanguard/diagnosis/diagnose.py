@@ -106,7 +106,7 @@ def _explain(scene: Scene, step: Step, incident: Incident, evidence: Evidence) -
         if event.node and overflows and (fault.scale or 0) > 1:
             evidence.unscaled = attempt("with loss scale 1", Change(scale=1.0))
     if scene.good and not event.source and (overflows or scene.history.onset is not None):
-        evidence.last_good = attempt(f"with the weights of step {scene.good.step}", Change(last_good=True))
+        evidence.last_good = attempt(f"with the weights of step {scene.good.step}", Change(weights=scene.good_weights))
     if causes.divergence(evidence) is None and event.source in (None, "input") and not evidence.unscaled:
         evidence.samples, experiment = samples.search(scene, step, evidence.origin)
         tested += [experiment] if experiment else []

@@ -24,6 +24,9 @@ class Mechanism:
     detail: str  # a clause that follows the op's name
 
 
+BAD_MATRIX = Mechanism("domain", "was given a matrix that is singular or not positive definite")
+
+
 def is_pointwise(call: Call) -> bool:
     return torch.Tag.pointwise in call.op.tags or call.name in ("cast", "copy", *_DENOMINATOR, "sqrt")
 
@@ -47,7 +50,7 @@ def of_birth(call: Call, operands: Sequence[Tensor], output: Tensor, born: Tenso
     if call.name in _DENOMINATOR:
         return Mechanism("division", "divides by 0")
     if "linalg" in call.name or "det" in call.name or "cholesky" in call.name:
-        return Mechanism("domain", "was given a matrix that is singular or not positive definite")
+        return BAD_MATRIX
     if "rnn" in call.name or "lstm" in call.name or "exp" in call.name:
         return Mechanism("overflow", f"passes {_limit(output.dtype)} inside its kernel")
     return Mechanism("", "gave a non-finite result from finite operands")
@@ -85,7 +88,9 @@ def _pointwise(call: Call, operands: Sequence[Tensor], output: Tensor, born: Ten
         counted = len(operands) > 1 and not operands[-1].is_floating_point()
         if counted and values[0] == 0:
             return Mechanism("empty", "averages over nothing: both the sum and the count are 0")
-        return Mechanism("division", f"divides {values[0] if position else 1:.3g} by exactly 0 in {where}")
+        return Mechanism(
+            "division", f"divides {values[position - 1] + 0.0 if position else 1:.3g} by exactly 0 in {where}"
+        )
     try:
         exact = float(call.op(*args, **call.kwargs))
     except (RuntimeError, TypeError):  # a list op

@@ -56,7 +56,8 @@ class Origin:
         site, evidence = self.site, {}
         if site.module and site.module == self.place:
             evidence["class"] = type(layout.modules[site.module]).__name__
-        if site.library and not self.event.source and not site.library[0].endswith("functional.py"):
+        plain_layer = site.library and f"torch{os.sep}nn{os.sep}" in site.library[0]
+        if site.library and not self.event.source and not plain_layer:
             evidence["library"] = f"{short(site.library)}: {linecache.getline(*site.library).strip()}"
         if self.event.operands:
             evidence["operands"] = self.event.operands
@@ -108,7 +109,7 @@ def node_op(node: str) -> str:
     name = re.sub(r"Backward\d*$", "", node)
     if not node[-1].isdigit():
         return name
-    return {"ToCopy": "cast"}.get(name) or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+    return {"ToCopy": "cast"}.get(name) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
 def describe(event: Event) -> str:

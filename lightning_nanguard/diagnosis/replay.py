@@ -33,14 +33,15 @@ class Change:
     dtype: torch.dtype | None = None
     batch: Any = None
     scale: float | None = None
-    last_good: bool = False  # start from the snapshot's weights
+    weights: Mapping[str, Tensor] = field(default_factory=dict)  # other values for weights and buffers, by name
+    instead: Callable[[], Any] | None = None  # a hook to run in place of the step
     update: bool = False  # go on through clipping and the optimizer's step, from the snapshot's optimizer state
     around_update: Callable[[Optimizer], AbstractContextManager[Any]] = nullcontext
 
 
 @dataclass
 class Outcome:
-    symptom: str | None = None  # loss, gradient, buffer, exception, clipping or update; None if all was finite
+    symptom: str | None = None  # loss, gradient, buffer, exception, clipping, update or state; None if all was finite
     failure: str | None = None  # why the replay could not be completed
     names: list[str] = field(default_factory=list)
     event: Event | None = None  # the last op on the way to the symptom, if traced
@@ -86,8 +87,12 @@ class _Run:
 
     def go(self) -> None:
         scene, layout = self._scene, self._layout
-        weights = scene.good.weights if self._change.last_good and scene.good else {}
-        with sandbox(layout, scene.carry, self._step, weights, self._cast) as stand_ins, ExitStack() as stack:
+        with (
+            sandbox(
+                layout, scene.carry, self._step, {**scene.weights, **self._change.weights}, self._cast
+            ) as stand_ins,
+            ExitStack() as stack,
+        ):
             self._weights = {name: stand_ins.get(id(real), real) for name, real in layout.weights.items()}
             self._names = {id(weight): name for name, weight in self._weights.items()}
             assert self._step.args is not None
@@ -100,7 +105,12 @@ class _Run:
             stand_in_collectives(stack, self.outcome.collectives)
             stack.callback(self._mode.restore)
             with self._mode:
-                self._train((batch, *self._step.args[1:]))
+                if self._change.instead is None:
+                    self._train((batch, *self._step.args[1:]))
+                else:
+                    self._change.instead()
+                    state = self._weights | layout.buffers()
+                    self._check("state", {name: state[name] for name in scene.fault.names if name in state})
 
     def _train(self, args: tuple[Any, ...]) -> None:
         try:
@@ -128,6 +138,14 @@ class _Run:
         def stepper(optimizer: Optimizer) -> Callable[..., Any]:
             return lambda closure=None, **_: self._optimizer_step(optimizer, closure)
 
+        def backward(loss: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
+            if grad_tensors is None and isinstance(loss, Tensor):  # with one, it is a checkpoint's inner call
+                self._backward_ran = True
+                self._check("loss", {"loss": loss})
+            real_backward(loss, grad_tensors, *args, **kwargs)
+
+        real_backward = torch.autograd.backward
+        stack.enter_context(Patch(torch.autograd, "backward", backward))
         stack.enter_context(Patch(self._module, "manual_backward", self._backward))
         for optimizer in [*self._layout.optimizers, *lightning.optimizer_wrappers(self._trainer)]:
             stack.enter_context(Patch(optimizer, "step", stepper(lightning.raw(optimizer))))
@@ -153,8 +171,8 @@ class _Run:
         return result
 
     def _update(self, optimizer: Optimizer, grads: dict[str, Tensor]) -> None:
-        for grad in grads.values() if self._scale else ():
-            grad.div_(self._scale)
+        for grad in grads.values():
+            grad.div_(self._scale or 1.0)
         self._module.on_before_optimizer_step(optimizer)
         if self._module.automatic_optimization:
             clipping = self._trainer.gradient_clip_val, self._trainer.gradient_clip_algorithm
@@ -165,7 +183,7 @@ class _Run:
         for name in weights.keys() & saved.keys():
             optimizer.state[weights[name]] = self._on_device_of(weights[name], saved[name])
         with self._change.around_update(optimizer):
-            type(optimizer).step(optimizer)
+            type(optimizer).step(optimizer, closure=lambda: 0.0)
         state = {
             f"{name}:{key}": t
             for name, p in weights.items()

@@ -43,6 +43,8 @@ def ids(batch: Any, field: str | None, rows: Sequence[int] | None) -> tuple[str 
 
 def search(scene: Scene, step: Step, origin: Origin) -> tuple[list[int] | None, Experiment | None]:
     size = batches.batch_size(step.batch)
+    if _time_first(scene, step.batch):
+        return None, None
     if not size or size == 1:
         return ([0] if size and origin.phase == "input" else None), None
     hunt = _Hunt(scene, step, size)
@@ -59,6 +61,13 @@ def search(scene: Scene, step: Step, origin: Origin) -> tuple[list[int] | None, 
     if hunt.tested_all:
         return rows, Experiment("other samples", "fails too, so no sample is to blame", False)
     return rows, None
+
+
+def _time_first(scene: Scene, batch: Any) -> bool:
+    """Whether the first dimension may well be time: a layer expects that, and the fields agree in the second too."""
+    shapes = {tensor.shape[:2] for tensor in batches.tensors_in(batch).values()}
+    layers = (module for module in scene.layout.all_modules if getattr(module, "batch_first", True) is False)
+    return len(shapes) == 1 and len(shapes.pop()) == 2 and any(True for _ in layers)
 
 
 def _hint(origin: Origin, size: int) -> list[int] | None:

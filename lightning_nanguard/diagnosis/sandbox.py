@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lightning_nanguard import batches
 from lightning_nanguard.carry import Carry
 from lightning_nanguard.compat import lightning, pytorch
-from lightning_nanguard.layout import Layout
+from lightning_nanguard.layout import Layout, is_users
 from lightning_nanguard.patches import Patch, uninterrupted
 from lightning_nanguard.steps import RandomState, Step
 
@@ -90,26 +90,32 @@ def _stand_ins(
     stack: ExitStack, layout: Layout, weights: Mapping[str, Tensor], cast: Callable[[Tensor], Tensor]
 ) -> dict[int, Tensor]:
     """They share the real ones' memory, but have their own gradients and none of DDP's or the user's hooks."""
+
+    def values(name: str, real: Tensor) -> Tensor:
+        other = weights.get(name)
+        return cast(real if other is None or other.shape != real.shape else other.to(real))
+
     stand_ins: dict[int, Tensor] = {}
     idle = layout.idle_gradients()
     for name, real in layout.parameters.items():
-        saved = weights.get(name)
-        values = real.data if saved is None or saved.shape != real.shape else saved.to(real)
-        stand_in = stand_ins[id(real)] = nn.Parameter(cast(values), requires_grad=name in layout.trainable)
+        stand_in = stand_ins[id(real)] = nn.Parameter(values(name, real.data), requires_grad=name in layout.trainable)
         vars(stand_in).update(vars(real))
         stand_in.grad = cast(idle[name].data) if name in idle else None
     for real in layout.weights.values():
         stack.callback(setattr, real, "grad", real.grad)
         real.grad = None
     for module in layout.all_modules:
-        for table, replace in (
-            (pytorch.parameter_table(module), lambda tensor: stand_ins.get(id(tensor), tensor)),
-            (pytorch.buffer_table(module), cast),
-        ):
+        parameters, buffers = pytorch.parameter_table(module), pytorch.buffer_table(module)
+        for table in (parameters, buffers):
             for key, tensor in list(table.items()):
                 if tensor is not None:
                     stack.callback(table.__setitem__, key, tensor)
-                    table[key] = replace(tensor)
+                    is_buffer = table is buffers
+                    table[key] = (
+                        values(layout.qualified(module, key), tensor)
+                        if is_buffer
+                        else stand_ins.get(id(tensor), tensor)
+                    )
     for optimizer in layout.optimizers:
         stack.callback(_put_back, vars(optimizer), dict(vars(optimizer)))
         optimizer.state = defaultdict(dict)
@@ -132,6 +138,13 @@ def _silence(stack: ExitStack, layout: Layout) -> None:
     stack.enter_context(Patch(layout.module, "log", nothing))
     stack.enter_context(Patch(layout.module, "print", nothing))
     stack.callback(setattr, layout.trainer, "should_stop", layout.trainer.should_stop)
+    stack.enter_context(Patch(layout.trainer, "save_checkpoint", nothing))
+    for logger in layout.trainer.loggers:
+        stack.enter_context(Patch(logger, "log_metrics", nothing))
+    for callback in (c for c in layout.trainer.callbacks if is_users(type(c))):  # type: ignore[attr-defined]
+        stack.callback(_put_back, vars(callback), dict(vars(callback)))
+        for value in (value for value in vars(callback).values() if type(value) is list):
+            stack.callback(value.__setitem__, slice(None), list(value))
     for scheduler in layout.schedulers:
         stack.enter_context(Patch(scheduler, "step", nothing))
     for scaler in layout.scalers:

@@ -66,6 +66,7 @@ class Tracer:
         self._layout, self._sites = layout, Sites(layout)
         self._events: dict[int, Event] = {}  # by address: the last one that left this memory non-finite
         self._order = 0
+        self._decomposition: tuple[int, str] | None = None  # the latest op of torch.linalg
         self._last_use: tuple[int, Event] | None = None
         self.half: set[torch.dtype] = set()
 
@@ -99,6 +100,8 @@ class Tracer:
         site, node = self._sites.here(bool(call.written))
         if call.op.is_view and call.name != "lift_fresh":
             return call.run()
+        if "linalg" in call.name:
+            self._decomposition = self._order, call.name
         operands = call.inputs
         if call.name in _OVERWRITING and call.written:
             operands = operands[1:]
@@ -134,17 +137,21 @@ class Tracer:
     def _link(
         self, event: Event, call: Call, inputs: list[Tensor], bad: _Bad, output: Tensor, before: dict[int, Tensor]
     ) -> None:
-        event.magnitude = max(map(mechanisms.magnitude, inputs), default=None)
+        event.magnitude = max(map(mechanisms.magnitude, inputs), default=0.0) or None
         values = output if tensors.is_dense(output) else tensors.floats(output)
         assert values is not None
         born = ~values.isfinite()
-        if bad and mechanisms.is_pointwise(call) and call.name not in ("masked_fill", "where", "copy"):
+        dense = all(map(tensors.is_dense, (*inputs, output)))
+        if bad and dense and mechanisms.is_pointwise(call) and call.name not in ("masked_fill", "where", "copy"):
             for tensor, _ in bad:
                 born = born & tensor.isfinite() if tensor.ndim <= born.ndim else born & False
         elif bad:
             born = born & False
         if born.any():
             event.mechanism = mechanisms.of_birth(call, inputs, values, born)
+            if call.name == "scalar_tensor" and self._decomposition and self._order - self._decomposition[0] <= 3:
+                # Such ops as logdet write their NaN or -inf as a constant, where the decomposition has failed.
+                event.op, event.mechanism = self._decomposition[1], mechanisms.BAD_MATRIX
             event.deliberate = event.mechanism.kind == "constant" and not event.nan
             if not (bad and event.deliberate):
                 event.operands = _ranges(inputs)
@@ -158,12 +165,16 @@ class Tracer:
             ]
         parent = event.parent = self._parent(event, call, bad, values, before)
         event.root, event.deliberate = parent.root, parent.deliberate and not event.nan
-        if event.nan and not parent.nan:
+        if event.nan and not parent.nan and dense:
             event.mechanism, event.operands = mechanisms.of_first_nan(call, inputs), _ranges(inputs)
 
     def _parent(self, event: Event, call: Call, bad: _Bad, output: Tensor, before: dict[int, Tensor]) -> Event:
         """Of several non-finite operands, the one that matters: the result changes when it is made finite."""
-        pure = not before and torch.Tag.nondeterministic_seeded not in call.op.tags
+        pure = (
+            not before
+            and all(map(tensors.is_dense, call.inputs))
+            and torch.Tag.nondeterministic_seeded not in call.op.tags
+        )
         if pure and len({parent.root for _, parent in bad}) > 1 and output.numel() == _numel(event):
             bad = [(tensor, parent) for tensor, parent in bad if _matters(call, tensor, output)] or bad
         parents = [parent for _, parent in bad]

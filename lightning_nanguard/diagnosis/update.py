@@ -78,7 +78,7 @@ def bad_update(scene: Scene, incident: Incident) -> Incident:
         evidence["first bad entry"] = ", ".join([f"weight {entry.weight.item():.4g}", *values, *settings])
     incident = replace(incident, place=name, evidence=evidence | ({"term": term.name} if term else {}))
 
-    change = Change(last_good=True, update=True)
+    change = Change(weights=scene.good_weights, update=True)
     outcome = replay(scene, scene.steps[-1], change, trace=True) if scene.steps and scene.good else Outcome(failure="")
     found = origin.find(outcome.event, str(outcome.symptom), outcome.names) if outcome.event else None
     if found:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_nanguard import tensors
 from lightning_nanguard.carry import Carry, Kept, held_tensors
 from lightning_nanguard.compat import lightning, pytorch
-from lightning_nanguard.layout import Layout, state_of
+from lightning_nanguard.layout import Layout, is_users, state_of
 
 _SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
 _CYCLED = ("momentum", "betas")
@@ -47,10 +47,10 @@ class Contents:
                 for key in saved.keys() - driven:
                     group[key] = _thaw(saved[key], group.get(key), None, values)
             live = state_of(optimizer)
-            for key in live.keys() - state.keys():
-                del live[key]
-            for key, saved in state.items():
-                live[key] = _thaw(saved, live.get(key), key, values)
+            for parameter in live.keys() - state.keys():
+                del live[parameter]
+            for parameter, saved in state.items():
+                live[parameter] = _thaw(saved, live.get(parameter), parameter, values)
         known = [optimizer for optimizer, _, _ in self.optimizers]
         for optimizer in layout.optimizers:
             if optimizer not in known:  # built after the snapshot: back to its beginning
@@ -74,7 +74,7 @@ def model_tensors(layout: Layout, carry: Carry) -> dict[str, Tensor]:
     for index, callback in enumerate(layout.trainer.callbacks):  # type: ignore[attr-defined]
         owner = f"{type(callback).__name__}{index}"
         named |= {f"average/{owner}.{name}": tensor for name, tensor in _averages(callback) if id(tensor) not in own}
-        if not type(callback).__module__.startswith(("lightning.", "pytorch_lightning.", "lightning_nanguard")):
+        if is_users(type(callback)):
             for key, value in vars(callback).items():
                 loose.update(held_tensors(f"loose/{owner}.{key}", value))
     room = 2 * sum(weight.numel() for weight in named.values()) + _LOOSE_ALLOWANCE

@@ -58,7 +58,9 @@ class Ladder:
         needed = fault.broken or (diverging and not fault.inputs) or (stuck and fault.symptom == "learning rate")
         if needed and self._rollbacks >= _RETURNS:
             return Rung("stop", f"the fault returned after each of {self._rollbacks} rollbacks")
-        if needed or (self._rollbacks < 2 and (stuck or (self._streak >= _STREAK and not self._all_inputs))):
+        if needed or (
+            self._rollbacks < 2 and (stuck or (self._streak >= _STREAK and not (self._all_inputs or fault.final)))
+        ):
             return Rung("rollback", older=self._rollbacks > 0)
         return Rung("skip")
 

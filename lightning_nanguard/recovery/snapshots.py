@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard import files
-from lightning_nanguard.carry import Carry, Kept
+from lightning_nanguard.carry import Carry
 from lightning_nanguard.layout import Layout
 from lightning_nanguard.patches import Failures, brief, uninterrupted
 from lightning_nanguard.ranks import Ranks
 from lightning_nanguard.recovery import contents, storage
 from lightning_nanguard.recovery.storage import DiskStore, MemoryStore
+from lightning_nanguard.steps import Step
 
 Store = MemoryStore | DiskStore
 _Owners = dict[str, tuple[int, torch.Size, torch.dtype]]
@@ -74,10 +75,10 @@ class Snapshots:
         self._checksums: dict[str, int] = {}
         self._on_disk = False
 
-    def take(self, layout: Layout, carry: Carry, kept: Kept | None, step: int, progress: int, pin: int | None) -> None:
-        """Keep the present state, which the caller has verified. The last snapshot from before step `pin` stays."""
-        structure, values = contents.collect(layout, carry, kept)
-        snapshot = Snapshot(step, progress, structure, self._share_out(values), [])
+    def take(self, layout: Layout, carry: Carry, step: Step, progress: int, pin: int | None) -> None:
+        """Keep the state from before `step`, which the caller has verified. The last one from before `pin` stays."""
+        structure, values = contents.collect(layout, carry, step.kept)
+        snapshot = Snapshot(step.index, progress, structure, self._share_out(values), [])
         evicted = None
         if len(self.kept) >= self._depth:
             pinned = pin is not None and len(self.kept) > 1 and self.kept[0].step <= pin < self.kept[1].step

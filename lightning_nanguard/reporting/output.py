@@ -48,7 +48,7 @@ class Output:
     def writing(self) -> AbstractContextManager[None]:
         return self.failures.contained(f"writing to {text.printable(self.folder)}")
 
-    def incident(self, incident: Incident) -> None:
+    def incident(self, incident: Incident, now: int) -> None:
         with self.failures.contained("a report"):
             if incident.repeats is None:
                 self.say(text.report(incident))
@@ -57,19 +57,19 @@ class Output:
                 count = self._repeats[incident.repeats] + 1
                 if incident.action != "skip" or count == 2 or str(count).rstrip("0") == "1":  # 2, 10, 100, ...
                     self.say(text.repeat_line(incident, count))
-            self._store(incident, f"incident/{incident.step:06d}-{incident.cause}", text.full_report(incident))
+            self._store(incident, f"incident/{incident.step:06d}-{incident.cause}", text.full_report(incident), now)
 
-    def finding(self, finding: Finding) -> None:
+    def finding(self, finding: Finding, now: int) -> None:
         message = text.finding_text(finding)
         if finding.severity == "warning":
             self.say(message)
-        self._store(finding, f"finding/{finding.step:06d}-{finding.code}", message)
+        self._store(finding, f"finding/{finding.step:06d}-{finding.code}", message, now)
 
-    def scalars(self, values: Mapping[str, float]) -> None:
+    def scalars(self, values: Mapping[str, float], step: int | None = None) -> None:
         tagged = {f"nanguard/{name}": float(value) for name, value in values.items()}
         for logger in self._trainer.loggers if tagged else ():
             with self.failures.contained(f"logging to {type(logger).__name__}"):
-                logger.log_metrics(tagged, step=compat.logger_step(self._trainer))
+                logger.log_metrics(tagged, step=compat.logger_step(self._trainer) if step is None else step)
 
     def status(self, status: Mapping[str, Any]) -> None:
         self._event("status", "status", status)
@@ -86,7 +86,7 @@ class Output:
             for writer in self._writers():
                 writer.flush()
 
-    def _store(self, record: Incident | Finding, title: str, message: str) -> None:
+    def _store(self, record: Incident | Finding, title: str, message: str, now: int) -> None:
         if not self._trainer.is_global_zero:
             return
         with self.writing():
@@ -97,15 +97,18 @@ class Output:
         self._written[title] += 1
         title += f"-{self._written[title]}" if self._written[title] > 1 else ""
         entry = journal.entry(record)
-        self._event(f"{self._fit}/{title}", entry["kind"], entry)
+        self._event(
+            f"{self._fit}/{title}", entry["kind"], entry, (now - record.step) // self._trainer.accumulate_grad_batches
+        )
         with self._tensorboard():
             for writer in self._writers():
                 writer.add_text(f"nanguard/{title}", text.fenced(message), compat.logger_step(self._trainer))
 
-    def _event(self, tag: str, kind: str, data: Mapping[str, Any]) -> None:
+    def _event(self, tag: str, kind: str, data: Mapping[str, Any], steps_ago: int = 0) -> None:
+        step = max(0, compat.logger_step(self._trainer) - max(0, steps_ago))
         with self._tensorboard():
             for writer in self._writers():
-                compat.add_summary(writer, events.summary(tag, kind, data), compat.logger_step(self._trainer))
+                compat.add_summary(writer, events.summary(tag, kind, data), step)
 
     def _tensorboard(self) -> AbstractContextManager[None]:
         return self.failures.contained("logging to TensorBoardLogger")

@@ -39,20 +39,20 @@ def headline(incident: Incident) -> str:
 def report(incident: Incident) -> str:
     lines = [headline(incident), *_location(incident)]
     if incident.explanation:
-        lines += _wrapped("", incident.explanation)
+        lines += wrapped("", incident.explanation)
     for key, label in _SHOWN_EVIDENCE.items():
         if key in incident.evidence:
-            lines += _wrapped(label, incident.evidence[key])
+            lines += wrapped(label, incident.evidence[key])
     if incident.samples:
         ids = f" (ids {listed(incident.sample_ids)})" if incident.sample_ids else ""
-        lines += _wrapped("Samples", f"{listed(incident.samples)} of the batch{ids}")
+        lines += wrapped("Samples", f"{listed(incident.samples)} of the batch{ids}")
     width = max((len(experiment.change) for experiment in incident.experiments), default=0)
     for index, experiment in enumerate(incident.experiments):
         lines.append(printable(f"  {'' if index else 'Tested':8}{experiment.change:{width}}    {experiment.result}"))
     for label, text in (("Done", incident.done), ("Fix", incident.advice), ("Saved", incident.folder)):
         if text:
-            lines += _wrapped(label, text)
-    lines += _wrapped("Docs", f"docs/causes.md#{incident.cause}")
+            lines += wrapped(label, text)
+    lines += wrapped("Docs", f"docs/causes.md#{incident.cause}")
     return "\n".join(lines)
 
 
@@ -66,7 +66,7 @@ def full_report(incident: Incident) -> str:
         lines.append(printable(f"  {'' if index else 'Path':8}{what}"))
     rest = [f"{key}: {text}" for key, text in incident.evidence.items() if key not in _SHOWN_EVIDENCE]
     for index, text in enumerate(rest):
-        lines += _wrapped(" " if index else "Facts", text)
+        lines += wrapped(" " if index else "Facts", text)
     return "\n".join(lines)
 
 
@@ -78,7 +78,7 @@ def repeat_line(incident: Incident, count: int) -> str:
 def finding_text(finding: Finding) -> str:
     place = f" in {finding.place}" if finding.place else ""
     title = printable(f"NaNGuard {finding.severity} at step {finding.step}: {finding.code}{place}")
-    return "\n".join([title, *_wrapped("", finding.message)])
+    return "\n".join([title, *wrapped("", finding.message)])
 
 
 def summary(causes: Mapping[str, int], lost_steps: int, rollbacks: int, findings: Iterable[Finding]) -> str:
@@ -104,7 +104,12 @@ def listed(items: Iterable[object], most: int = 8) -> str:
 
 def _location(incident: Incident) -> list[str]:
     kind = f" ({incident.evidence['class']})" if "class" in incident.evidence else ""
-    place = f"in {incident.place}{kind}" if incident.place else ""
+    relation = "in"
+    if incident.phase == "input":
+        relation = "from batch field"
+    elif incident.phase == "backward" and not incident.evidence.get("module"):
+        relation = "reaching the gradient of"
+    place = f"{relation} {incident.place}{kind}" if incident.place else ""
     if not incident.file:
         return [printable(f"  {place}")] if place else []
     inside = incident.file.startswith(os.getcwd() + os.sep)
@@ -113,7 +118,7 @@ def _location(incident: Incident) -> list[str]:
     return [printable("  " + ", ".join(filter(None, [site, place]))), *code]
 
 
-def _wrapped(label: str, text: str) -> list[str]:
+def wrapped(label: str, text: str) -> list[str]:
     first = f"  {label:8}" if label else "  "
     options = {"break_long_words": False, "break_on_hyphens": False}
     return textwrap.TextWrapper(_WIDTH, first, " " * len(first), **options).wrap(printable(text))  # type: ignore[arg-type]

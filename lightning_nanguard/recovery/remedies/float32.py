@@ -46,9 +46,14 @@ class Float32Module(Remedy):
         def run(module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             return _in_float32(module, original, (args, kwargs), device, narrow=bool(self.module))
 
+        def backward(_: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            with torch.autocast(device, enabled=False):  # `manual_backward` runs under it, and would cast back down
+                return original(*args, **kwargs)
+
+        undo.enter_context(wrap_method(layout.module, "backward", backward))
         if self.module in layout.modules:
             for method in ("forward",) if self.module else ("training_step", "validation_step"):
-                if method == "forward" or not getattr(type(layout.module), method).__module__.endswith("core.module"):
+                if method == "forward" or layout.user_hooks([method]):
                     undo.enter_context(wrap_method(layout.modules[self.module], method, run))
 
 

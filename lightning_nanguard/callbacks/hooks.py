@@ -1,0 +1,98 @@
+"""The one callback that gets Lightning's hooks, and passes them to the fit's `Watch`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanguard.callbacks.base import Callback, Watcher
+from lightning_nanguard.callbacks.watch import Watch
+from lightning_nanguard.compat import lightning as compat
+
+
+class Hooks(Callback):
+    """It is first among the trainer's callbacks for the length of a fit, so that the others see a recovered state."""
+
+    on_before_zero_grad = None  # type: ignore[assignment]  # Lightning passes over such a hook at no cost
+
+    def __init__(self) -> None:
+        self.watch: Watch | None = None  # set while training runs
+
+    @classmethod
+    def of(cls, trainer: Any) -> Hooks | None:
+        return next((callback for callback in trainer.callbacks if isinstance(callback, cls)), None)
+
+    @classmethod
+    def join(cls, trainer: Any) -> None:
+        """Lightning is iterating over the old list, so it gets a new one."""
+        if cls.of(trainer) is None:
+            trainer.callbacks = [cls(), *trainer.callbacks]
+
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        if self.watch is None:  # or else a tuner has started the loop again
+            self.watch = Watch(trainer, [callback for callback in trainer.callbacks if isinstance(callback, Watcher)])
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self.watch:
+            self.watch.batch_start(batch_idx)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self.watch and self.watch.taps.layout:
+            self.watch.taps.before_backward(loss)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.watch and self.watch.taps.layout:
+            self.watch.tell("after_backward")
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self.watch and self.watch.taps.layout:
+            self.watch.taps.before_optimizer_step(compat.raw(optimizer))
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if self.watch:
+            self.watch.batch_end()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.watch and self.watch.started:
+            self.watch.settle()
+            self.watch.tell("validation_start")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The check waits until the module and the other callbacks have put back what they swapped or cast."""
+        if self.watch and self.watch.started:
+            self.watch.validated = True
+            self.watch.tell("validation_end")
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.watch and self.watch.started:
+            self.watch.taps.close()  # a module can end an epoch from `on_train_batch_start`
+            self.watch.settle()
+            self.watch.tell("epoch_end")
+            self.watch.flush_scalars()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.watch and self.watch.started:
+            self.watch.settle()
+            self.watch.tell("train_end")
+        self._finish(together=True)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Lightning calls no `teardown` after an exception."""
+        try:
+            if self.watch and self.watch.started:
+                self.watch.taps.close()
+                self.watch.tell("interrupted")
+        finally:
+            self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
+        self._finish(together=False)
+
+    def _finish(self, together: bool) -> None:
+        watch, self.watch = self.watch, None
+        if watch:
+            watch.finish(together)

@@ -1,0 +1,86 @@
+"""Every training program in tests/cases/ gets what its EXPECT says."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_nanguard import NaNGuard, NaNGuardError, replay
+from tests import kit, scoring
+
+NO_HONEST_REMEDY = {
+    "damaged_pretrained_embedding_row": "the weights are damaged from the start",
+    "correlation_matrix_logdet_negative": "the loss is undefined for the matrix that the model learns",
+}
+FINITE_BUT_POOR = {"gan_gradient_penalty_fp16"}  # in float32 too, its generator saturates
+
+
+def cases(*kinds):
+    chosen = [path for path in scoring.CASES if any(f'"kind": "{kind}"' in path.read_text() for kind in kinds)]
+    return [pytest.param(p, id=p.stem, marks=[pytest.mark.pretrained] * p.stem.startswith("hf_")) for p in chosen]
+
+
+@pytest.mark.parametrize("path", cases("fault"))
+def test_fault(path):
+    case, guard = scoring.load(path), NaNGuard()
+    expect, cured, guarded = case.EXPECT, scoring.run(case, fixed=True), scoring.run(case, guard)
+
+    first = guard.incidents[0]
+    assert abs(first.step - expect["step"]) <= scoring.STEP_TOLERANCE
+    assert first.phase == expect["phase"]
+    assert first.cause in expect["causes"]
+    assert first.explanation and first.advice and first.done
+    if lines := scoring.origin_lines(path):
+        assert (Path(first.file).name, first.line in lines) == (path.name, True)
+    if "place" in expect:
+        assert scoring.same_place(first.place, expect["place"])
+    assert set(expect.get("findings", ())) <= set(kit.codes(guard))
+
+    if expect["outcome"] != "persistent":
+        assert scoring.finished(case, guarded, cured)
+        return
+    if not scoring.finished(case, guarded, cured):
+        assert isinstance(guarded.error, NaNGuardError)
+        broken = scoring.non_finite(case.build()[0])
+        assert scoring.non_finite(guarded.module) <= broken
+        assert broken or kit.all_finite(torch.load("nanguard/last-good.ckpt", weights_only=True)["state_dict"])
+        assert ('heal="all"' in str(guarded.error)) == (path.stem not in NO_HONEST_REMEDY)
+    healed = scoring.run(case, NaNGuard(heal="all"))
+    if path.stem in NO_HONEST_REMEDY:
+        assert isinstance(healed.error, NaNGuardError)
+    elif path.stem in FINITE_BUT_POOR:
+        assert healed.error is None and not scoring.non_finite(healed.module)
+    else:
+        assert scoring.finished(case, healed, cured)
+
+
+@pytest.mark.parametrize("path", [case for case in cases("fault") if not case.id.startswith("hf_")])
+def test_diagnosis_leaves_no_trace_and_its_folder_reproduces_it(path):
+    case, guard = scoring.load(path), NaNGuard(heal="none")
+    diagnosed, blind = scoring.run(case, guard), scoring.run(case, NaNGuard(heal="none", diagnosis_seconds=0))
+    if not scoring.non_finite(case.build()[0]):
+        kit.assert_same(kit.state(diagnosed.trainer), kit.state(blind.trainer))
+    assert torch.equal(diagnosed.rng, blind.rng)
+
+    first, fresh = guard.incidents[0], case.build()[0]
+    if first.cause == "stale-gradient":
+        fresh = diagnosed.module  # which has grown
+    again = replay(first.folder, fresh)
+    assert (again.step, again.phase, again.cause) == (first.step, first.phase, first.cause)
+    if first.phase in ("input", "forward", "backward"):
+        assert (again.op, again.line, again.place) == (first.op, first.line, first.place)
+
+
+@pytest.mark.parametrize("path", cases("healthy", "finding"))
+def test_untroubled(path):
+    case, guard = scoring.load(path), NaNGuard(heal="all")
+    plain, guarded = scoring.run(case), scoring.run(case, guard)
+    expected = set(case.EXPECT.get("findings", ()))
+
+    assert guarded.error is None and not guard.incidents
+    assert set(kit.codes(guard, "warning")) <= expected | set(case.EXPECT.get("allowed", ()))
+    assert expected <= set(kit.codes(guard))
+    if expected and "place" in case.EXPECT:
+        assert any(scoring.same_place(f.place, case.EXPECT["place"]) for f in guard.findings if f.code in expected)
+    kit.assert_same(kit.state(guarded.trainer), kit.state(plain.trainer))
+    assert torch.equal(guarded.rng, plain.rng)
