@@ -93,6 +93,8 @@ def _check(path: str) -> int:
         print(text.printable(f"{path}: {result.verdict}"))
         return int(not result.good)
     paths = [file for file in files.find(path) if file.endswith(".ckpt")]
+    if not paths and any(file.endswith("/.metadata") for file in files.find(path)):
+        raise FormatError(f"{path} holds a sharded checkpoint, which this command cannot read; consolidate it first")
     paths = paths or [
         file for file in files.find(path) if file.endswith(_CHECKPOINTS) and not file.endswith("/replay.pt")
     ]

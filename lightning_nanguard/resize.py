@@ -14,7 +14,23 @@ _MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
 def batch(value: Any, size: int | tuple[int, ...], fields: list[str] | None, masks: list[str]) -> Any:
-    """A path chooses the tensor there, or all tensors below it. The first field decides how many dimensions an int means."""
+    smooth, nearest, lengths = choose(value, size, fields, masks)
+
+    def resized(path: str, tensor: Tensor) -> Tensor:
+        if (path not in smooth and path not in nearest) or tensor.shape[-len(lengths) :] == lengths:
+            return tensor
+        return _nearest(tensor, lengths) if path in nearest else _interpolated(tensor, lengths)
+
+    return batches.map_tensors(value, resized)
+
+
+def choose(
+    value: Any, size: int | tuple[int, ...], fields: list[str] | None, masks: list[str]
+) -> tuple[list[str], list[str], tuple[int, ...]]:
+    """The paths to interpolate, those to resize by nearest neighbour, and the new lengths.
+
+    A path chooses the tensor there, or all tensors below it. The first field decides how many dimensions an int means.
+    """
     found = batches.tensors_in(value)
     shapes = ", ".join(f"{path or 'the batch'} {list(tensor.shape)}" for path, tensor in found.items())
 
@@ -32,13 +48,7 @@ def batch(value: Any, size: int | tuple[int, ...], fields: list[str] | None, mas
     for path in smooth + nearest:
         if len(lengths) > 3 or found[path].ndim <= len(lengths):
             raise ValueError(f"field {path!r} of shape {list(found[path].shape)} cannot be resized to {list(lengths)}")
-
-    def resized(path: str, tensor: Tensor) -> Tensor:
-        if (path not in smooth and path not in nearest) or tensor.shape[-len(lengths) :] == lengths:
-            return tensor
-        return _nearest(tensor, lengths) if path in nearest else _interpolated(tensor, lengths)
-
-    return batches.map_tensors(value, resized)
+    return smooth, nearest, lengths
 
 
 def _interpolated(tensor: Tensor, lengths: tuple[int, ...]) -> Tensor:

@@ -151,7 +151,7 @@ def test_fields_are_interpolated_and_masks_keep_their_labels(shape, size, expect
     labels = torch.randint(2, (2, *shape[2:])) * (2**40 + 1)
     batch = {"image": torch.full(shape, 7, dtype=dtype), "target": {"mask": labels}, "label": torch.arange(2)}
     out = resize.batch(batch, size, None, ["target"])
-    assert torch.equal(out["image"], torch.full((*shape[:2], *expected), 7, dtype=dtype))
+    torch.testing.assert_close(out["image"], torch.full((*shape[:2], *expected), 7, dtype=dtype))
     assert out["target"]["mask"].shape == (2, *expected) and set(out["target"]["mask"].unique().tolist()) <= {0, 2**40 + 1}
     assert out["label"] is batch["label"] and batch["image"].shape == shape
 

@@ -58,16 +58,15 @@ class Inquiry:
             found = casebook.repeat(scene, first, None) if ranks.rank == fault.rank else None
         else:
             self._load_last_good(scene)
-            # All ranks have the same weights, but only the one whose batch made a bad gradient can reproduce it.
-            examines = ranks.rank == fault.rank or (fault.symptom == "gradient" and ranks.rank in fault.witnesses)
+            # Collectives spread a bad value to all ranks, but only the one whose batch made it can reproduce it.
+            spreads = fault.phase in ("forward", "backward")
+            examines = ranks.rank == fault.rank or (spreads and ranks.rank in fault.witnesses)
             found = self.alone(scene) if examines else None
-        answers = [answer for answer in ranks.gather(found) if answer is not None]
-        incident = next((answer for answer in answers if answer.op or answer.phase == "input"), answers[0])
+        answers = {rank: answer for rank, answer in enumerate(ranks.gather(found)) if answer is not None}
+        best = next((rank for rank, answer in answers.items() if answer.op or answer.phase == "input"), fault.rank)
+        incident = answers[best]
         if incident.repeats is None:
-            mine = found is not None and answers.index(incident) == (
-                fault.witnesses.index(ranks.rank) if len(answers) > 1 else 0
-            )
-            incident = next(filter(None, ranks.gather(self._saved(scene, incident) if mine else None)), incident)
+            incident = ranks.gather(self._saved(scene, incident) if ranks.rank == best else incident)[best]
         self.casebook.add(fault, incident)
         return incident
 

@@ -57,7 +57,7 @@ class _Precision(Listener):
             self._handles = activations.recurrent_dtypes(activations.hookable(watch.layout), self._compare)
         elif step.index >= self._due and not watch.ranks.loss_only:
             self._sample = Sample(activations.hookable(watch.layout))
-            self._due = step.index + self._gap
+            self._due = step.index + self._every  # until its values have been read
 
     def checked(self, reading: Reading) -> None:
         self._scaled |= reading.scaler is not None

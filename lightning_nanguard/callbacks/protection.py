@@ -192,7 +192,9 @@ class Protection(Listener):
             return
         self._snapshot_due = self._stage_due = False
         self._snapshot_progress = self.ladder.progress
-        self.snapshots.take(watch.layout, self.window.carry, first, self.ladder.progress, watch.trend.drift_since)
+        kept = self.snapshots.kept
+        pin = kept[0].step if kept and self.ladder.in_trouble else watch.trend.drift_since
+        self.snapshots.take(watch.layout, self.window.carry, first, self.ladder.progress, pin)
         if not reading.overflow:
             self.recorder.note_layers(watch.layout, optimizer, None)
 

@@ -54,6 +54,7 @@ class ProgressiveResizing(Callback):
         self._masks = [] if masks is None else arguments.names("masks", masks)
         self._index, self._began = -1, 0  # the stage in force, and its first batch
         self._undo: ExitStack | None = None
+        self._fields_checked = False
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit" and not compat.batches_done(trainer):
@@ -110,6 +111,10 @@ class ProgressiveResizing(Callback):
                 watch.announce_stage([f"stage {due} of ProgressiveResizing"])
             self._enter(trainer, self._stages[self._index + 1 : due + 1])
             self._index, self._began = due, done
+        if not self._fields_checked:  # a wrong name must not wait for the stage that first uses it
+            self._fields_checked = True
+            for size in {stage.size for stage in self._stages} - {None}:
+                resize.choose(batch, size or 1, self._fields, self._masks)
         if self._index < 0:
             return batch
         stage = self._stages[self._index]

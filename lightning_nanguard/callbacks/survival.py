@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ _SECONDS = 60  # for the replay that decides whether an exception is ours
 
 
 class Survival:
-    def __init__(self, watch: Watch, window: Window, give_up: Callable[[Exception], None], passive: bool) -> None:
+    def __init__(self, watch: Watch, window: Window, give_up: Callable[[Exception], NoReturn], passive: bool) -> None:
         self._watch, self._window, self._give_up, self._passive = watch, window, give_up, passive
         self._collectives: int | None = None  # that a healthy step issues itself
         self.everywhere = False  # the last exception was raised on every rank
@@ -91,14 +92,14 @@ class Survival:
                 parameter.requires_grad_(name in layout.trainable)
         self.everywhere = watch.ranks.size == 1 or self._weights_are_bad()
         automatic = layout.module.automatic_optimization
-        if self._passive or watch.ranks.sharded:
-            self._give_up(error)
-        elif self.everywhere or (automatic and self._collectives == 0):
-            return self._empty_loss() if automatic else None
-        elif quiet and healthy and healthy.args:  # the others wait for collectives that only a whole step issues
-            return step(batches.clone(healthy.batch), *args[1:])
+        if not (self._passive or watch.ranks.sharded):
+            if self.everywhere or (automatic and self._collectives == 0):
+                return self._empty_loss() if automatic else None
+            if quiet:  # the others wait for collectives that only a whole step issues
+                batch = batches.map_tensors(healthy.batch if healthy and healthy.args else args[0], _harmless)
+                with suppress(Exception):
+                    return step(batch, *args[1:])
         self._give_up(error)
-        raise error
 
     def _empty_loss(self) -> Tensor:
         """NaN, with a gradient of 0 for every parameter: DDP and a scaler both wait for those."""
@@ -107,3 +108,7 @@ class Survival:
         for name in (name for name in layout.parameters if name in layout.trainable):
             loss = loss + 0 * layout.parameters[name].sum().real.to(loss)
         return loss
+
+
+def _harmless(_: str, tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(0.0, 0.0, 0.0) if tensor.is_floating_point() else tensor.clone()

@@ -10,6 +10,7 @@ import torch
 from lightning_nanguard import batches, tensors
 from lightning_nanguard.carry import Carry
 from lightning_nanguard.checks.gate import Gate, bad_rates
+from lightning_nanguard.checks.overflows import FLOOR
 from lightning_nanguard.layout import parameters_of
 from lightning_nanguard.ranks import Ranks
 from lightning_nanguard.steps import Fault, Reading, Step
@@ -47,6 +48,8 @@ def inspect(gate: Gate, reading: Reading, window: Sequence[Step], now: Step, val
     fault.broken |= any(kept is None or kept.buffer(name) is None for name in buffers)
     if reading.scale is not None:  # an overflow that the scaler handles would hide the real fault from a replay
         fault.scale = min(reading.scale, 1.0) if reading.protected or fault.symptom != "gradient" else reading.scale
+        if fault.symptom == "gradient" and reading.scale <= FLOOR:  # so small that unscaling by it overflows
+            fault.scale_before = reading.scale
         fault.evidence["loss scale"] = f"{reading.scale:g}"
     return fault
 

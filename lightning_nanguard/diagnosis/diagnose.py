@@ -141,15 +141,17 @@ def _most_grown(scene: Scene) -> str | None:
 def _without_origin(scene: Scene, incident: Incident, outcome: Outcome) -> Incident:
     fault = scene.fault
     if outcome.failure:
-        suspects = f"; these batch fields are non-finite: {', '.join(fault.inputs)}" if fault.inputs else ""
-        return partial(incident, outcome.failure + suspects)
+        if fault.inputs and scene.donor:
+            said = f"The batch field {fault.inputs[0]} is non-finite, and was not in the last good batch. No replay has confirmed that it is the cause."
+            incident = replace(incident, phase="input", place=fault.inputs[0], explanation=said)
+        return partial(incident, outcome.failure)
     if outcome.symptom:
         tested = (Experiment("the same batch again", "fails the same way", False),)
         return partial(replace(incident, experiments=tested), "the value was made where ops cannot be traced")
     tested = (Experiment("the same batch again", "finite", True),)
     incident = replace(incident, experiments=tested, evidence={**incident.evidence, "device": _versions(scene)})
-    if fault.skipped_before:
-        said = f"The scaler skipped every update from step {fault.step} on, and its scale fell to {fault.scale:g}."
+    if fault.scale_before is not None:
+        said = f"No update has been applied since step {fault.step}, and the loss scale has fallen to {fault.scale:g}."
         return replace(
             incident, cause="scaler-collapse", explanation=said, advice="start the scaler again from a usable scale"
         )

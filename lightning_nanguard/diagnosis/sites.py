@@ -6,7 +6,7 @@ import bisect
 import os
 import sys
 import sysconfig
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
@@ -20,7 +20,9 @@ Line = tuple[str, int]
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
-_PLUMBING = ("_dynamo", "_compile.py", "_ops.py", "_tensor.py", "module.py", "_contextlib.py", "_jit_internal.py")
+_TORCH_FILES = {"function.py": "function", "checkpoint.py": "checkpoint"} | dict.fromkeys(
+    ("_dynamo", "_compile.py", "_ops.py", "_tensor.py", "module.py", "_contextlib.py", "_jit_internal.py"), "plumbing"
+)
 
 
 @dataclass(frozen=True)
@@ -47,16 +49,17 @@ class Sites:
     def here(self, writes: bool) -> tuple[Site, Any]:
         """The site of the op being dispatched, and the autograd node that runs it if it is part of backward."""
         node = compat.running_node()
-        site, own_backward = self._from_stack(sys._getframe(1))
-        if node is not None and (site.module is None or own_backward):  # with a module, a checkpoint is recomputing
+        site, caller, recomputing = self._from_stack(sys._getframe(1))
+        if node is not None:
             origin = self._of_node(node)
-            site = Site(origin.module, origin.user or site.user, site.user if own_backward else origin.library)
-        else:
-            node = None
+            if recomputing or site.module is not None:  # a checkpoint runs its forward again
+                site, node = replace(site, module=site.module or origin.module), None
+            else:  # a line of the user's on the stack is inside a custom Function's backward, or a hook
+                site, caller = Site(origin.module, origin.user or site.user, site.user or origin.library), None
         number = compat.sequence_number()
         if not self._numbers or number > self._numbers[-1]:
             self._numbers.append(number)
-            self._sites.append(site)
+            self._sites.append(replace(site, user=caller) if caller else site)
         if writes and node is None:
             self._in_place.append((number, site))
         return site, node
@@ -71,37 +74,35 @@ class Sites:
         index = bisect.bisect_right(self._numbers, number) - 1
         return self._sites[index] if index >= 0 and "AccumulateGrad" not in node.name() else Site()
 
-    def _from_stack(self, frame: FrameType | None) -> tuple[Site, bool]:
-        module = user = None
+    def _from_stack(self, frame: FrameType | None) -> tuple[Site, Line | None, bool]:
+        """The site; the line that applied the custom Function it is in, if any; and whether it is in a checkpoint."""
+        module = user = caller = None
         libraries: dict[str, Line] = {}
-        own_backward = False
+        in_function = in_checkpoint = False
         while frame is not None and not (module is not None and user):
-            code = frame.f_code
+            code, line = frame.f_code, (frame.f_code.co_filename, frame.f_lineno)
             kind = self._kind(code.co_filename)
             if code.co_name == "_engine_run_backward" or (kind == "ours" and code.co_name == "go"):
                 break
-            if kind == "function" and code.co_name == "apply":  # of a custom autograd Function
-                if "cls" in code.co_varnames:
-                    user = None  # the line that calls it counts, not one inside its forward
-                else:
-                    own_backward = module is None and user is not None
-                    break
+            if kind == "function" and code.co_name == "apply":
+                in_function = not in_checkpoint
+            elif kind == "checkpoint":
+                in_checkpoint |= bool(user or libraries)
             elif kind == "user":
-                user = user or (code.co_filename, frame.f_lineno)
+                user, caller = user or line, caller or (line if in_function else None)
             elif kind in ("torch", "library") and user is None:
-                libraries.setdefault(kind, (code.co_filename, frame.f_lineno))
+                libraries.setdefault(kind, line)
             if module is None and code.co_argcount and code.co_varnames[0] == "self":
                 module = self._names.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
-        return Site(module, user, libraries.get("library") or libraries.get("torch")), own_backward
+        return Site(module, user, libraries.get("library") or libraries.get("torch")), caller, in_checkpoint
 
     def _kind(self, file: str) -> str:
         if file not in self._kinds:
             if file.startswith(_OURS):
                 kind = "ours"
             elif file.startswith(_TORCH):
-                plumbing = any(part in file for part in _PLUMBING)
-                kind = "function" if file.endswith("function.py") else "plumbing" if plumbing else "torch"
+                kind = next((kind for part, kind in _TORCH_FILES.items() if part in file), "torch")
             elif file.startswith(self._project):
                 kind = "user"
             elif file.startswith((*_INSTALLED, "<frozen")) or "site-packages" in file or "dist-packages" in file:

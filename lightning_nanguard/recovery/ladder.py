@@ -35,6 +35,11 @@ class Ladder:
         """Batches between snapshots: fewer early on, so that a rollback undoes at most an eighth of the work."""
         return min(self._interval, max(4, (self._start + self.progress) // 8))
 
+    @property
+    def in_trouble(self) -> bool:
+        """Whether the run has yet to get past the point of its last rollback."""
+        return self._rollbacks > 0
+
     def advance(self, batches: int) -> None:
         self.progress += batches
         self._streak, self._all_inputs = 0, True

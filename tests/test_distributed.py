@@ -1,0 +1,174 @@
+"""Real gloo processes on loopback. One launch runs many scenarios, under a time limit so that a hang fails."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from lightning_nanguard.reporting import journal
+from tests import kit
+from tests.kit import Net, line_of
+
+FAULTS = {  # scenario: step, phase, cause, action
+    "bad_input": (5, "input", "bad-input", "skip"),
+    "bad_input_on_rank_0": (5, "input", "bad-input", "skip"),
+    "bad_gradient": (5, "backward", "singular-gradient", "skip"),
+    "bad_loss_with_scaler": (5, "forward", "domain-error", "skip"),
+    "mid_accumulation": (4, "backward", "singular-gradient", "skip"),
+    "damaged_weight": (9, "state", "corrupt-state", "rollback"),
+    "damaged_before_validation": (7, "state", "corrupt-state", "rollback"),
+    "exception": (4, "input", "bad-input", "skip"),
+    "exception_on_the_first_step": (0, "input", "bad-input", "skip"),
+    "exception_before_a_collective": (5, "input", "bad-input", "skip"),
+    "exception_in_manual_optimization": (5, "input", "bad-input", "skip"),
+    "gathering_loss": (5, "input", "bad-input", "skip"),
+}
+OTHERS = ["healthy", "flaky_device", "remedy", "stop_and_resume", "checkpoints", "stages", "finding_on_one_rank", "cost"]
+SHARDED = {
+    "bad_input": (5, "input", "skip"),
+    "bad_gradient": (5, "backward", "skip"),
+    "damaged_weight": (9, "state", "rollback"),
+    "damaged_before_validation": (7, "state", "rollback"),
+    "damaged_after_validation": (8, "state", "rollback"),
+}
+
+
+def launch(folder, strategy, ranks, scenarios, seconds=240):
+    """As torchrun would. Returns the exit codes and the output."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    env = os.environ | {"PYTHONPATH": str(kit.ROOT), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    env |= {"WORLD_SIZE": str(ranks), "NODE_RANK": "0", "PYTHONWARNINGS": "error:NaNGuard"}
+    command = [sys.executable, "-m", "tests.distributed_runs", strategy, str(ranks), *scenarios]
+    with open(folder / "output.txt", "w") as log:
+        options = {"cwd": folder, "stdout": log, "stderr": log}
+        processes = [subprocess.Popen(command, env=env | {"LOCAL_RANK": str(rank)}, **options) for rank in range(ranks)]
+        deadline = time.monotonic() + seconds
+        try:
+            codes = [process.wait(max(0.1, deadline - time.monotonic())) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+    return codes, (folder / "output.txt").read_text()
+
+
+def results(tmp_path_factory, strategy, ranks, scenarios):
+    folder = tmp_path_factory.mktemp(strategy)
+    _, output = launch(folder, strategy, ranks, scenarios)
+    assert "NaNGuard: the " not in "".join(line for line in output.splitlines() if " failed (" in line), output
+
+    def of(scenario):
+        files = [folder / f"{scenario}.{rank}.json" for rank in range(ranks)]
+        assert all(file.exists() for file in files), output[-6000:]
+        return [json.loads(file.read_text()) for file in files]
+
+    of.folder = folder
+    return of
+
+
+@pytest.fixture(scope="module")
+def ddp(tmp_path_factory):
+    return results(tmp_path_factory, "ddp", 2, [*FAULTS, *OTHERS])
+
+
+@pytest.fixture(scope="module", params=["fsdp1", "fsdp2"])
+def sharded(request, tmp_path_factory):
+    return results(tmp_path_factory, request.param, 2, ["healthy", *SHARDED, "stop_and_resume"])
+
+
+def alike(by_rank):
+    assert all(result == by_rank[0] for result in by_rank)
+    assert by_rank[0].get("state") != "bad"
+    return by_rank[0]
+
+
+def check_fault(result, scenario, ranks):
+    (incident,) = result["incidents"]
+    assert tuple(incident[key] for key in ("step", "phase", "cause", "action")) == FAULTS[scenario]
+    assert (incident["rank"], incident["host"]) == (0 if scenario.endswith("rank_0") else ranks - 1, socket.gethostname())
+    assert result["equals_plain"] and not result["warnings"]
+    assert incident["samples"] == ([3] if incident["phase"] != "state" else None)
+
+
+@pytest.mark.xdist_group("ddp")
+class TestDDP:
+    def test_a_healthy_run_is_untouched(self, ddp):
+        result = alike(ddp("healthy"))
+        assert result["equals_plain"] and not result["incidents"] and not result["warnings"]
+
+    @pytest.mark.parametrize("scenario", FAULTS)
+    def test_a_fault_on_one_rank_gives_one_decision_and_equal_weights(self, ddp, scenario):
+        check_fault(alike(ddp(scenario)), scenario, 2)
+
+    def test_rank_1s_diagnosis_is_in_rank_0s_journal(self, ddp):
+        (incident,), _ = journal.read(str(ddp.folder / "bad_gradient" / "nanguard" / "journal.jsonl"))
+        assert (incident.rank, incident.op, incident.line) == (1, "sqrt", line_of(Net.loss, "sqrt"))
+        assert {path.name for path in Path(ddp.folder, incident.folder).iterdir()} == {"incident.json", "replay.pt", "report.txt"}
+
+    def test_retries_do_not_hide_a_flaky_device(self, ddp):
+        result = alike(ddp("flaky_device"))
+        assert [(i["cause"], i["action"], i["rank"]) for i in result["incidents"]] == [("not-reproduced", "repair", 1)] * 3
+        assert result["equals_plain"] and result["warnings"] == [["suspect-device", f"rank 1 on {socket.gethostname()}"]]
+
+    def test_a_remedy_acts_on_all_ranks(self, ddp):
+        assert [incident["action"] for incident in alike(ddp("remedy"))["incidents"]] == ["skip", "repair"]
+
+    def test_all_ranks_stop_together_and_resume(self, ddp):
+        assert alike(ddp("stop_and_resume")) == {"stopped": 14, "steps": 30, "finite": True}
+
+    def test_no_checkpoint_is_poisoned(self, ddp):
+        assert alike(ddp("checkpoints")) == {"files": 13, "finite": True}
+
+    def test_start_stage_wraps_again_and_an_old_wrapper_is_a_warning(self, ddp):
+        result = alike(ddp("stages"))
+        assert [incident["action"] for incident in result["incidents"]] == ["rollback"]
+        assert result["warnings"][0] == [] and "stale-ddp-wrapper" in result["warnings"][1]
+
+    def test_a_finding_of_one_rank_reaches_all(self, ddp):
+        assert alike(ddp("finding_on_one_rank")) == {"warnings": ["low-headroom"]}
+
+    def test_one_collective_per_update_and_one_copy_of_a_snapshot_between_the_ranks(self, ddp):
+        for result in ddp("cost"):
+            assert result["extra_collectives"] == result["updates"] and 0.4 < result["share_held"] < 0.6
+
+
+@pytest.mark.xdist_group("sharded")
+class TestSharded:
+    def test_a_healthy_run_is_untouched(self, sharded):
+        assert all(r["equals_plain"] and not r["incidents"] and not r["warnings"] for r in sharded("healthy"))
+
+    @pytest.mark.parametrize("scenario", SHARDED)
+    def test_local_shards_are_restored(self, sharded, scenario):
+        by_rank = sharded(scenario)
+        (incident,) = alike([{"incidents": result["incidents"]} for result in by_rank])["incidents"]
+        assert (incident["step"], incident["phase"], incident["action"]) == SHARDED[scenario]
+        assert incident["place"] and (incident["rank"] == 1 or scenario == "bad_gradient")
+        assert all(result["equals_plain"] for result in by_rank)
+
+    def test_stop_and_resume(self, sharded):
+        assert alike(sharded("stop_and_resume")) == {"stopped": 14, "steps": 30, "finite": True}
+
+
+def test_an_exception_between_the_models_collectives_ends_the_job_with_its_report(tmp_path):
+    codes, output = launch(tmp_path, "ddp", 2, ["exception_between_collectives"], seconds=55)  # the group waits for 60
+    assert all(codes) and "NaNGuardError" in output and "rank 1 on" in output and "bad-input" in output
+
+
+def test_the_parent_of_ddp_spawn_gets_the_incidents(tmp_path):
+    done = kit.python("-m", "tests.distributed_runs", "spawn", 2, MASTER_ADDR="127.0.0.1", TMPDIR=str(tmp_path))
+    result = json.loads(done.stdout.splitlines()[-1])
+    assert [(i["step"], i["cause"]) for i in result["incidents"]] == [(5, "bad-input")] and result["finite"]
+    assert not list(tmp_path.glob("nanguard-*"))
+
+
+@pytest.mark.long
+def test_four_ranks(tmp_path_factory):
+    of = results(tmp_path_factory, "ddp", 4, list(FAULTS))
+    for scenario in FAULTS:
+        check_fault(alike(of(scenario)), scenario, 4)
