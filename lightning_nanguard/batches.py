@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 _ATOMS = (str, bytes, int, float, bool, type(None))
+_LEAVES = frozenset((Tensor, *_ATOMS))
 _DEEPEST = 8
 
 
@@ -89,6 +90,16 @@ def tensors_in(value: Any, path: str = "", depth: int = 0) -> dict[str, Tensor]:
         elif type(child) not in _ATOMS:
             found.update(tensors_in(child, f"{prefix}{key}", depth + 1))
     return found
+
+
+def copy_containers(value: Any) -> Any:
+    """New containers around the same tensors. This runs on every step, so the usual ones take a short cut."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([item if type(item) in _LEAVES else copy_containers(item) for item in value])
+    if kind is dict:
+        return {key: item if type(item) in _LEAVES else copy_containers(item) for key, item in value.items()}
+    return map_tensors(value, lambda _, tensor: tensor)
 
 
 def clone(value: Any) -> Any:

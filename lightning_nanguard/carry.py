@@ -72,11 +72,15 @@ class Kept:
         for scaler, copies in self.scales:
             pytorch.reset_scaler(scaler, copies)
 
+    @functools.cached_property
+    def _tables(self) -> dict[int, Any]:
+        return {id(live): copy for live, copy in self.exact}
+
     def buffer(self, name: str) -> Tensor | None:
         """A buffer's value before the step, or None if that is not known."""
         module, key = self.layout.buffer_slots[name]
         table = pytorch.buffer_table(module)
-        then = next((copy.get(key) for live, copy in self.exact if live is table), None)
+        then = self._tables.get(id(table), {}).get(key)
         if id(then) in self.values:
             return self.values[id(then)][1]
         return then if then is not getattr(module, key) else None
@@ -102,11 +106,9 @@ class Carry:
         for table, key in self._slots.values():
             if (value := table.get(key)) is not None:
                 _collect(value, found, exact, None if everything else lengths)
-        chosen = [tensor for tensor in found if self._needs_copy(tensor)]
-        held = len(chosen)
-        scalers = [(scaler, pytorch.scaler_tensors(scaler)) for scaler in self._layout.scalers]
-        copies = tensors.copies(chosen + [tensor for _, state in scalers for tensor in state])
-        rest = iter(copies[held:])
+        chosen = list(filter(self._needs_copy, found))
+        scales = [(scaler, tensors.copies(pytorch.scaler_tensors(scaler))) for scaler in self._layout.scalers]
+        copies = tensors.copies(chosen) if chosen else []
         tables = list(map(vars, self._layout.all_modules)) if everything else self._attribute_tables
         return Kept(
             self._layout,
@@ -114,19 +116,18 @@ class Carry:
             exact,
             lengths,
             dict(zip(map(id, chosen), zip(chosen, copies))),
-            [(scaler, [next(rest) for _ in state]) for scaler, state in scalers],
+            scales,
             lightning.keep_logged(self._layout.trainer),
             self._training,
         )
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that modules hold in plain attributes, by name. Metric state is not among them."""
-        self._search()
         slots = ((name, table.get(key)) for name, (table, key) in self._slots.items() if not name.startswith("#"))
         return {path: tensor for name, value in slots for path, tensor in held_tensors(name, value)}
 
     def _search(self) -> None:
-        layout = self._layout
+        layout, stock = self._layout, _stock_attributes()
         metrics = [module for module in layout.own_modules if isinstance(module, Metric)]
         self._slots: dict[str, tuple[Table, str]] = {}
         self._attribute_tables = []
@@ -135,11 +136,11 @@ class Carry:
             table = vars(module)
             if not isinstance(module, Metric | MetricCollection):
                 self._attribute_tables.append(table)
-                for key in sorted(table.keys() - _stock_attributes()):
+                for key in [key for key in table if key not in stock]:
                     metrics += _metrics_in(table[key])
                     if isinstance(table[key], Tensor) or type(table[key]) in _CONTAINERS:
                         self._slots[layout.qualified(module, key)] = table, key
-        for callback in layout.trainer.callbacks:  # type: ignore[attr-defined]
+        for callback in layout.user_callbacks():
             metrics += [metric for value in vars(callback).values() for metric in _metrics_in(value)]
         for metric in metrics:
             self._slots.update({f"#{id(metric)}.{key}": (vars(metric), key) for key in metric.metric_state})

@@ -16,7 +16,7 @@ from lightning_nanguard.compat import lightning, pytorch
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _scheduler = attrgetter("requires_grad"), attrgetter("scheduler")
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -53,12 +53,14 @@ def common_place(names: Iterable[str]) -> str | None:
 class Layout:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
+        self._strategy, self.device = trainer.strategy, trainer.strategy.root_device
         self.all_modules = list(self.module.modules())
         self.module_names = {id(module): pytorch.plain_name(name) for name, module in self.module.named_modules()}
         self.modules = {self.module_names[id(module)]: module for module in self.all_modules}  # the innermost wins
         self.parameters: dict[str, Tensor] = {pytorch.plain_name(n): p for n, p in self.module.named_parameters()}
         self.trainable = {name for name, parameter in self.parameters.items() if parameter.requires_grad}
         self.optimizers = self._optimizers()
+        self._indices = {id(optimizer): index for index, optimizer in enumerate(self.optimizers)}
         self.schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         self.optimized = {id(p): p for optimizer in self.optimizers for p in parameters_of(optimizer)}
         self.names = {id(parameter): name for name, parameter in self.parameters.items()}
@@ -113,8 +115,13 @@ class Layout:
             if isinstance(value, Tensor)
         }
 
+    def optimizer_tensors(self) -> list[Tensor]:
+        """The same without names, which is several times faster."""
+        states = (state for optimizer in self.optimizers for state in state_of(optimizer).values())
+        return [v for state in states if isinstance(state, dict) for v in state.values() if isinstance(v, Tensor)]
+
     def index_of(self, optimizer: Optimizer | None) -> int | None:
-        return next((index for index, known in enumerate(self.optimizers) if known is optimizer), None)
+        return self._indices.get(id(optimizer))
 
     def is_scheduled(self, optimizer: Optimizer) -> bool:
         return any(lightning.raw(getattr(item, "optimizer", None)) is optimizer for item in self.schedulers)
@@ -128,9 +135,12 @@ class Layout:
             and (grad := parameter.grad) is not None
         }
 
+    def user_callbacks(self) -> list[Any]:
+        return [callback for callback in self.trainer.callbacks if is_users(type(callback))]  # type: ignore[attr-defined]
+
     def user_hooks(self, names: Iterable[str]) -> list[tuple[Any, str]]:
         """Who implements these hooks, apart from Lightning and us, in the order in which Lightning calls them."""
-        owners = [*self.trainer.callbacks, self.module]  # type: ignore[attr-defined]
+        owners = [*self.user_callbacks(), self.module]
         return [(o, name) for name in names for o in owners if is_users(getattr(type(o), name, None))]
 
     def drop_gradients(self) -> None:
@@ -158,8 +168,9 @@ class Layout:
             list(map(id, chain.from_iterable(map(dict.values, self._filled)))),
             sum(map(len, self._counted)),
             list(map(_requires_grad, self._flat)),
-            [(o, [len(group["params"]) for group in o.param_groups]) for o in self.trainer.optimizers],
-            [config.scheduler for config in self.trainer.lr_scheduler_configs],
+            list(optimizers := self._strategy.optimizers),
+            [len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups],
+            list(map(_scheduler, self._strategy.lr_scheduler_configs)),
             list(map(type, self.lazy)),
         )
 

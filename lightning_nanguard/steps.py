@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 from lightning_nanguard.carry import Kept
 from lightning_nanguard.compat import pytorch as compat
 
-_numpy_state = compat.numpy_state_reader()
+_CPU = torch.device("cpu")
+_python_state, _numpy_state = compat.python_random_reader(), compat.numpy_random_reader()
 
 
 @dataclass(slots=True)
@@ -27,8 +28,8 @@ class RandomState:
 
     @classmethod
     def take(cls, device: torch.device) -> RandomState:
-        accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        return cls(torch.get_rng_state(), accelerator, random.getstate(), _numpy_state())
+        accelerator = None if device == _CPU else torch.get_device_module(device).get_rng_state(device)
+        return cls(torch.default_generator.get_state(), accelerator, _python_state(), _numpy_state())
 
     def put(self, device: torch.device) -> None:
         torch.set_rng_state(self.cpu)
@@ -57,6 +58,17 @@ class Step:
         return self.args[0] if self.args else None
 
 
+@dataclass
+class Flags:
+    """Raised on one rank, and read on all."""
+
+    raised: bool = False  # an exception was survived
+    bad_rate: bool = False
+    new_stage: bool = False
+    save_due: bool = False
+    news: bool = False  # there is a finding to share
+
+
 @dataclass(slots=True)
 class Reading:
     """The result of one host read, the same on every rank."""
@@ -66,11 +78,9 @@ class Reading:
     loss: float | None
     grad_norm: float | None  # without the loss scale
     state_ok: bool  # weights, buffers and, in a thorough read, optimizer state
-    raised: bool
-    bad_rate: bool
-    new_stage: bool
-    save_due: bool
-    news: bool  # some rank has a finding to share
+    rates: list[Any]  # of the optimizer's groups; None for one that is a tensor
+    odd_rate: bool  # one of them is negative or not finite
+    flags: Flags
     scaler: GradScaler | None = None  # the one that scaled the loss
     scale: float | None = None
     scaled: bool = False  # the gradients still carry the scale

@@ -1,10 +1,10 @@
-"""Reductions and copies that work on every kind of tensor: sparse, complex, integer, float8, sharded or empty."""
+"""Checks and copies that work on every kind of tensor: sparse, complex, integer, float8, sharded or empty."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,6 @@ HALF = (torch.float16, torch.bfloat16)
 
 _PLAIN = (Tensor, nn.Parameter)
 _NATIVE = (*HALF, torch.float32, torch.float64)
-_SMALL = 2048  # entries. On the CPU it is faster to join such tensors than to reduce each.
-_JOINED = 256  # tensors joined at once, which bounds the temporary
 
 
 def floats(tensor: Tensor) -> Tensor | None:
@@ -39,6 +37,12 @@ def floats(tensor: Tensor) -> Tensor | None:
     return tensor if tensor.dtype in _NATIVE else tensor.float()
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether `floats` would give the tensor as it is. This is the quick test."""
+    plain = type(tensor) in _PLAIN and tensor.dtype in _NATIVE and tensor.layout is torch.strided
+    return plain and not tensor.is_nested and tensor.data_ptr() != 0 and tensor.numel() > 0
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether the tensor is an ordinary one with memory behind it, which FSDP's freed views are not."""
     if type(tensor) not in _PLAIN and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -50,7 +54,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 def is_finite(tensor: Tensor) -> bool:
     values = floats(tensor)
-    if values is None or math.isfinite(values.sum(dtype=_wide(values.dtype)).item()):  # host read
+    if values is None or math.isfinite(values.sum(dtype=wide(values.dtype)).item()):  # host read
         return True
     return bool(torch.isfinite(values).all())  # the sum of finite values can overflow
 
@@ -58,13 +62,6 @@ def is_finite(tensor: Tensor) -> bool:
 def has_nan(tensor: Tensor) -> bool:
     values = floats(tensor)
     return values is not None and bool(values.isnan().any())
-
-
-def non_finite(tensors: Mapping[str, Tensor]) -> list[str]:
-    """The names of those that hold a NaN or an infinity."""
-    if math.isfinite(Reducer(tensors.values()).probe().item()):  # host read
-        return []
-    return [name for name, tensor in tensors.items() if not is_finite(tensor)]
 
 
 def census(tensor: Tensor) -> str:
@@ -115,107 +112,6 @@ def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     return result
 
 
-def each_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The 2-norm of each tensor, as one float32 vector on `device`."""
-    result = torch.zeros(len(tensors), device=device)
-    groups: dict[Any, list[tuple[int, Tensor]]] = defaultdict(list)
-    for index, values in enumerate(map(floats, tensors)):
-        if values is not None:
-            groups[values.device, values.dtype].append((index, values))
-    for (_, dtype), group in groups.items():
-        norms = torch.stack(list(compat.norms([values for _, values in group], _wide(dtype))))
-        result[torch.tensor([index for index, _ in group]).to(device, non_blocking=True)] = norms.to(result)
-    return result
-
-
-class Reducer:
-    """Reduces a fixed set of tensors, or their gradients, to one number on the device. The grouping is made once."""
-
-    def __init__(self, tensors: Iterable[Tensor], device: torch.device | None = None) -> None:
-        self.tensors = list(tensors)
-        self._device = device or torch.device("cpu")
-        self._group()
-
-    def probe(self) -> Tensor:
-        """A number that is non-finite if any entry is. It can also overflow, so confirm before acting on it."""
-        parts = self.probes()
-        return torch.stack(parts).sum() if parts else torch.zeros((), device=self._device)
-
-    def probes(self) -> list[Tensor]:
-        """As `probe`, but in parts, which saves a reduction where the caller stacks them anyway."""
-        return self._parts(gradients=False)
-
-    def gradient_norms(self) -> list[Tensor]:
-        """Parts whose 2-norm is that of all the gradients."""
-        return self._parts(gradients=True)
-
-    def _group(self) -> None:
-        joined: dict[Any, list[Tensor]] = defaultdict(list)
-        fused: dict[Any, list[Tensor]] = defaultdict(list)
-        self._odd: list[Tensor] = []
-        for tensor in self.tensors:
-            if not (tensor.is_floating_point() or tensor.is_complex()):
-                continue
-            if tensor.dtype not in _NATIVE or not is_dense(tensor) or not tensor.numel():
-                self._odd.append(tensor)
-            elif tensor.is_cpu and tensor.ndim and tensor.numel() <= _SMALL:
-                joined[tensor.dtype, tensor.shape[1:]].append(tensor)
-            else:
-                fused[tensor.device, tensor.dtype].append(tensor)
-        self._joined = []
-        for (dtype, _), group in joined.items():
-            if len(group) < 8:
-                fused[torch.device("cpu"), dtype] += group
-            else:
-                self._joined += [group[start : start + _JOINED] for start in range(0, len(group), _JOINED)]
-        self._fused = list(fused.values())
-
-    def _parts(self, gradients: bool) -> list[Tensor]:
-        enabled = torch.is_grad_enabled()
-        torch.set_grad_enabled(False)
-        try:
-            return self._reduce(gradients)
-        except (RuntimeError, IndexError):  # a gradient is sparse, or a tensor changed its shape or dtype
-            self._group()
-            if gradients:
-                sparse = {id(t) for t in self.tensors if t.grad is not None and not is_dense(t.grad)}
-                self._odd += [t for group in self._joined + self._fused for t in group if id(t) in sparse]
-                self._joined = [[t for t in group if id(t) not in sparse] for group in self._joined]
-                self._fused = [[t for t in group if id(t) not in sparse] for group in self._fused]
-            return self._reduce(gradients)
-        finally:
-            torch.set_grad_enabled(enabled)
-
-    def _reduce(self, gradients: bool) -> list[Tensor]:
-        def pick(group: list[Tensor]) -> list[Tensor]:
-            return [grad for tensor in group if (grad := tensor.grad) is not None] if gradients else group
-
-        parts: list[Tensor] = []
-        for group in self._joined:
-            if chosen := pick(group):
-                parts += self._norms([torch.cat(chosen)], gradients)
-        for group in self._fused:
-            if chosen := pick(group):
-                parts += self._norms(chosen, gradients)
-        odd: dict[Any, list[Tensor]] = defaultdict(list)
-        for values in map(floats, pick(self._odd)):
-            if values is not None:
-                odd[values.device, values.dtype].append(values)
-        for chosen in odd.values():
-            parts += self._norms(chosen, gradients)
-        return parts
-
-    def _norms(self, group: list[Tensor], exact: bool) -> Sequence[Tensor]:
-        first = group[0]
-        wide = _wide(first.dtype)
-        if first.is_cpu and not exact:
-            parts: Sequence[Tensor] = [tensor.sum(dtype=wide) for tensor in group]  # twice as fast as the norm
-        else:
-            parts = compat.norms(group, wide)
-        if len(parts) > 16 or first.dtype == torch.float64 or first.device != self._device:
-            return [torch.linalg.vector_norm(torch.stack(list(parts))).to(self._device, torch.float32)]
-        return parts
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype | None:
+def wide(dtype: torch.dtype) -> torch.dtype | None:
+    """The dtype to reduce in, if not the tensor's own."""
     return torch.float32 if dtype in HALF else None

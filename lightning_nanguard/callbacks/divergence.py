@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, Literal
 
 import lightning.pytorch as pl
@@ -51,8 +52,9 @@ class _Divergence(Listener):
 
     def checked(self, reading: Reading) -> None:
         watch, trend = self.watch, self.watch.trend
-        if reading.new_stage:
+        if reading.flags.new_stage:
             self._first_losses.clear()
+        self.rest_until(0 if watch.high or trend.onset is not None or len(watch.recent) < 3 else math.inf)
         if reading.vetoed or reading.overflow or reading.loss is None:
             return
         first = self._first_losses.setdefault(watch.series, reading.loss)

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lightning_nanguard import tensors
+from lightning_nanguard import reductions, tensors
 from lightning_nanguard.callbacks.base import Watcher
 from lightning_nanguard.callbacks.listener import Listener
 from lightning_nanguard.checks.overflows import FLOOR
 from lightning_nanguard.layout import Layout, parameters_of
 from lightning_nanguard.steps import Reading
-from lightning_nanguard.tensors import Reducer
 
 if TYPE_CHECKING:
     from lightning_nanguard.callbacks.watch import Watch
@@ -35,7 +34,7 @@ class GradScalerMonitor(Watcher):
 
 
 class _Scalers(Listener):
-    _after_backward: dict[int, Tensor]
+    _after_backward: dict[int, Tensor | None]
 
     def new_layout(self, old: Layout | None) -> None:
         self._after_backward = {}
@@ -45,12 +44,14 @@ class _Scalers(Listener):
     def after_backward(self) -> None:
         layout = self.watch.layout
         for index, optimizer in enumerate(layout.optimizers) if layout.scalers else ():
-            early = self._inspected[index] < _INSPECTED
-            if early and (norms := Reducer(parameters_of(optimizer), self.watch.ranks.device).gradient_norms()):
-                self._after_backward[index] = torch.stack(norms).norm()
+            if self._inspected[index] < _INSPECTED:
+                self._after_backward[index] = reductions.gradient_norm(
+                    parameters_of(optimizer), self.watch.ranks.device
+                )
 
     def checked(self, reading: Reading) -> None:
         skipped = reading.overflow or reading.vetoed
+        self.rest_until(0 if skipped else math.inf)  # a run with a scaler never rests
         if reading.scaler is None and not skipped and not self.memory:
             return
         index = self.watch.layout.index_of(reading.optimizer) or 0
@@ -105,7 +106,7 @@ class _Scalers(Listener):
                 said = f"Its gradients are clipped while they still carry the loss scale, which left {now / was:.1g} of them. Clip after unscaling: in on_before_optimizer_step, or after scaler.unscale_(optimizer)."
                 self.find("scaler-misuse", "warning", place, said)
 
-        self.watch.gate.request(torch.stack([before, tensors.each_norm(grads, device).norm(), largest]), receive)
+        self.watch.gate.request(torch.stack([before, reductions.each_norm(grads, device).norm(), largest]), receive)
 
     def _check_streak(self, reading: Reading, counts: dict[str, Any], place: str) -> None:
         streak, scale = counts["streak"], reading.scale
@@ -142,7 +143,7 @@ class _Scalers(Listener):
             overflows.update(counted.most_common(32))
 
         names = list(grads)[::-1]  # an overflow spreads towards the input, so of equals the last layer is its source
-        self.watch.gate.request(tensors.each_norm([grads[name] for name in names], self.watch.ranks.device), receive)
+        self.watch.gate.request(reductions.each_norm([grads[name] for name in names], self.watch.ranks.device), receive)
 
     def _steps_its_scheduler(self, optimizer: Any) -> bool:
         configs = self.watch.trainer.lr_scheduler_configs

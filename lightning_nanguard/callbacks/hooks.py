@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -43,9 +44,13 @@ class Hooks(Callback):
         if self.watch and self.watch.taps.layout:
             self.watch.taps.before_backward(loss)
 
-    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.watch and self.watch.taps.layout:
-            self.watch.tell("after_backward")
+    @property
+    def on_after_backward(self) -> Callable[..., None] | None:  # type: ignore[override]
+        """Only a run with a scaler needs it."""
+        watch = self.watch
+        return (
+            (lambda *_: watch.tell("after_backward")) if watch and watch.taps.layout and watch.layout.scalers else None
+        )
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self.watch and self.watch.taps.layout:

@@ -15,11 +15,15 @@ _MOST_PER_CODE = 5  # places named for one kind of hazard
 
 
 class Listener:
-    """The watch calls only the methods that a subclass overrides."""
+    """The watch calls only the methods that a subclass overrides.
+
+    While all monitors rest, an ordinary step calls none of theirs. A new stage or an unusual reading wakes them.
+    """
 
     def __init__(self, watch: Watch, findings: list[Finding], memory: dict[str, Any]) -> None:
         self.watch, self.findings = watch, findings
         self.memory = memory  # plain values that checkpoints keep
+        self.resting_until: float = 0  # a step
         self._said = {(finding.code, finding.severity, finding.place) for finding in findings}
 
     def find(self, code: str, severity: Literal["info", "warning"], place: str | None, message: str) -> None:
@@ -30,6 +34,11 @@ class Listener:
             self.watch.report(
                 self, Finding(code=code, severity=severity, step=self.watch.now.index, place=place, message=message)
             )
+
+    def rest_until(self, step: float) -> None:
+        if step != self.resting_until:
+            self.resting_until = step
+            self.watch.plan_rest()
 
     def has_found(self, code: str) -> bool:
         return any(said[0] == code for said in self._said)
@@ -89,4 +98,7 @@ class Listener:
         """The fit has ended, in whatever way. Remove what was attached."""
 
 
-EVENTS = [name for name in vars(Listener) if not name.startswith("_") and name not in ("find", "has_found", "remember")]
+STEP_EVENTS = ("step_start", "after_backward", "checked", "before_update", "after_update", "step_end")
+EVENTS = [
+    name for name in vars(Listener) if name[0] != "_" and name not in ("find", "has_found", "rest_until", "remember")
+]

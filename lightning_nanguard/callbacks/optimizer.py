@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_nanguard import arguments, tensors
+from lightning_nanguard import arguments, reductions, tensors
 from lightning_nanguard.callbacks.base import Watcher
 from lightning_nanguard.callbacks.listener import Listener
 from lightning_nanguard.checks import optimizers as rules
 from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.layout import Layout, common_place, parameters_of, state_of
 from lightning_nanguard.steps import Fault, Reading
-from lightning_nanguard.tensors import Reducer
 
 if TYPE_CHECKING:
     from lightning_nanguard.callbacks.watch import Watch
 
-_EARLY = (0, 2, 8)  # the updates of a stage that are always sampled
+_EARLY_GAPS = (2, 6)  # between the first samples of a stage
+_CENTERED_EVERY = 10  # steps. Such a variance can go from sound to negative in a few dozen.
 _PROBED_TENSORS, _PROBED_ENTRIES = 32, 1024  # per group: what is copied to see how far an update moves it
 _LOGGED_GROUPS = 8
 
@@ -31,7 +31,7 @@ class OptimizerMonitor(Watcher):
     """Watches optimizers against frozen, new and dropped parameters, and their state for what is about to break.
 
     Args:
-        every_n_steps: Updates between two samples. The first updates of each stage are sampled too.
+        every_n_steps: Training batches between two samples. The first updates of each stage are sampled too.
     """
 
     def __init__(self, *, every_n_steps: int = 100) -> None:
@@ -46,14 +46,15 @@ class _Optimizers(Listener):
     def __init__(self, watch: Watch, monitor: OptimizerMonitor) -> None:
         super().__init__(watch, monitor._findings, monitor._memory)
         self._every = monitor.every_n_steps
-        self._sampled = False
+        self._sampled, self._variances_due = False, 0
         self._before: list[tuple[str, list[Tensor], Tensor]] = []  # a tag or a frozen name, its entries, their copy
 
     def new_layout(self, old: Layout | None) -> None:
         layout = self.watch.layout
         if old is not None and not self.watch.stage_is_pending:
             return
-        self._updates: dict[int, int] = {}
+        self._samples = {id(optimizer): (0, 0) for optimizer in layout.optimizers}  # how many so far, the next's step
+        self.rest_until(0)
         self._norms = {name: module for name, module in layout.modules.items() if _is_frozen_norm(layout, module)}
         self._norms_before: Tensor | None = None
         self._say(rules.of_structure(layout))
@@ -61,13 +62,19 @@ class _Optimizers(Listener):
     def checked(self, reading: Reading) -> None:
         optimizer, layout = reading.optimizer, self.watch.layout
         assert optimizer is not None
-        self._say(rules.of_rates(optimizer))
-        count = self._updates[id(optimizer)] = self._updates.get(id(optimizer), -1) + 1
-        self._sampled = count in _EARLY or count % self._every == 0
-        if count % 10 == 0 and rules.is_centered(optimizer):
+        if reading.odd_rate:
+            self._say(rules.of_rates(optimizer))
+        step, (count, due) = self.watch.now.index, self._samples.get(id(optimizer), (0, 0))
+        centered = rules.is_centered(optimizer)
+        if centered and step >= self._variances_due:
+            self._variances_due = step + _CENTERED_EVERY
             self._variances(optimizer, now=False)
+        self._sampled = step >= due
         if not self._sampled:
             return
+        self._samples[id(optimizer)] = count + 1, step + min(self._every, *_EARLY_GAPS[count:][:1] or [self._every])
+        any_centered = any(map(rules.is_centered, layout.optimizers))
+        self.rest_until(0 if any_centered else min(due for _, due in self._samples.values()))
         if not self.watch.ranks.sharded:  # there, gradients come and go with the shards
             self._say(rules.of_gradients(layout, optimizer))
             self._stale(now=count == 0)  # a stage's first update is the one that it can poison
@@ -94,7 +101,7 @@ class _Optimizers(Listener):
                 self._before.append((label, entries, _joined(entries)))
 
     def after_update(self, reading: Reading) -> None:
-        before, self._before = self._before, []
+        before, self._before, self._sampled = self._before, [], False
         if before:
             ratios = torch.stack(
                 [(_joined(entries) - copy).norm() / copy.norm().clamp(min=1e-30) for _, entries, copy in before]
@@ -119,14 +126,14 @@ class _Optimizers(Listener):
         device, values = self.watch.ranks.device, {}
         for index, group in enumerate(optimizer.param_groups[:_LOGGED_GROUPS]):
             tag, state = self._tag(optimizer, index), state_of(optimizer)
-            if norms := Reducer(group["params"], device).gradient_norms():
-                values[f"{tag}/grad_norm"] = torch.stack(norms).norm() / (scale or 1.0)
+            if (norm := reductions.gradient_norm(group["params"], device)) is not None:
+                values[f"{tag}/grad_norm"] = norm / (scale or 1.0)
             moments = [state[p]["exp_avg_sq"] for p in group["params"] if "exp_avg_sq" in state.get(p, ())]
             moments = moments or [
                 v for p in group["params"] for v in state.get(p, {}).values() if isinstance(v, Tensor) and v.ndim
             ]
             if moments:
-                values[f"{tag}/state_finite"] = Reducer(moments, device).probe().isfinite().float()
+                values[f"{tag}/state_finite"] = reductions.probe(moments, device).isfinite().float()
         if values:
             self.watch.gate.request(
                 torch.stack(list(values.values())), lambda got: self._groups(dict(zip(values, got)))
@@ -137,14 +144,14 @@ class _Optimizers(Listener):
         if self.watch.guard is None and any(
             tag.endswith("state_finite") and not value for tag, value in values.items()
         ):
-            for name in tensors.non_finite(self.watch.layout.optimizer_state())[:1]:
+            for name in reductions.non_finite(self.watch.layout.optimizer_state())[:1]:
                 said = f"Its {name.split(':')[1]} is not finite, so those entries never move again. Clip the gradients, and reset this state."
                 self.find("stuck-moment", "warning", name.partition(":")[0], said)
 
     def _stale(self, now: bool) -> None:
         layout = self.watch.layout
         if stale := rules.stale_gradients(layout):
-            probe = Reducer(stale.values(), self.watch.ranks.device).probe()
+            probe = reductions.probe(stale.values(), self.watch.ranks.device)
             self._fetch(
                 probe, now, lambda got: self.find(*rules.of_stale_gradients(layout, list(stale), math.isfinite(got[0])))
             )
@@ -162,7 +169,7 @@ class _Optimizers(Listener):
     def _frozen_norms(self, count: int) -> None:
         """A teacher that is averaged on purpose moves its weights as well, and a frozen layer only its statistics."""
         active: dict[str, Any] = {name: module for name, module in self._norms.items() if module.training}
-        if not active or count < _EARLY[1]:
+        if not active or not count:
             return
         state = torch.stack(
             [torch.stack([m.running_var.double().sum(), m.weight.detach().double().sum()]) for m in active.values()]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torchmetrics import MinMetric
 
-from lightning_nanguard import arguments, tensors
+from lightning_nanguard import arguments, reductions, tensors
 from lightning_nanguard.callbacks.base import Watcher
 from lightning_nanguard.callbacks.listener import Listener
 from lightning_nanguard.checks import activations
@@ -43,7 +43,7 @@ class _Precision(Listener):
     def __init__(self, watch: Watch, monitor: PrecisionMonitor) -> None:
         super().__init__(watch, monitor._findings, monitor._memory)
         self._every = monitor.every_n_steps
-        self._gap, self._due = 1, 0
+        self._gap = 1
         self._sample: Sample | None = None
         self._handles: list[Any] = []
         self._epoch_least = math.inf
@@ -53,17 +53,18 @@ class _Precision(Listener):
         watch = self.watch
         first = step.index == watch.first_step or watch.stage_is_pending
         if first:  # it may compile code, which must not find our hooks
-            self._gap, self._due = 1, step.index + 1
+            self._gap = 1
+            self.rest_until(step.index + 1)
             self._handles = activations.recurrent_dtypes(activations.hookable(watch.layout), self._compare)
-        elif step.index >= self._due and not watch.ranks.loss_only:
+        elif step.index >= self.resting_until and not watch.ranks.loss_only:
             self._sample = Sample(activations.hookable(watch.layout))
-            self._due = step.index + self._every  # until its values have been read
+            self.rest_until(step.index + self._every)  # until its values have been read
 
     def checked(self, reading: Reading) -> None:
         self._scaled |= reading.scaler is not None
         episode = self.watch.trend.episode
         if self.watch.high and episode and 2 <= episode.length <= 8:  # so that the heat map shows who went first
-            self._due = self.watch.now.index + 1
+            self.rest_until(self.watch.now.index + 1)
         if self._sample is not None and not (reading.vetoed or reading.overflow):
             self._log_gradients((reading.scale or 1.0) if reading.scaled else 1.0)
 
@@ -112,7 +113,7 @@ class _Precision(Listener):
         self._gap = min(4 * self._gap, self._every)
         if fall > 0 and least < _CLOSE and least > _LOW:  # be back before a quarter of what is left has gone
             self._gap = max(1, min(self._gap, int(least / 4 / fall)))
-        self._due = step + self._gap
+        self.rest_until(step + self._gap)
         if least < _LOW and not self.has_found("low-headroom"):
             name = next(name for name in bits if bits[name] < _LOW)  # the first to run; later ones inherit from it
             dtype = dtypes[name]
@@ -154,7 +155,7 @@ class _Precision(Listener):
             self.watch.output.layers("gradient", step, joined)
 
         if grads and self.watch.trainer.loggers:
-            self.watch.gate.request(tensors.each_norm([grad for _, grad in grads], self.watch.ranks.device), receive)
+            self.watch.gate.request(reductions.each_norm([grad for _, grad in grads], self.watch.ranks.device), receive)
 
     def _compare(self, name: str, dtypes: dict[str, torch.dtype]) -> None:
         autocast = torch.is_autocast_enabled(self.watch.ranks.device.type)

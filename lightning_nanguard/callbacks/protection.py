@@ -21,7 +21,7 @@ from lightning_nanguard.layout import Layout, parameters_of
 from lightning_nanguard.patches import Patch
 from lightning_nanguard.recovery.healer import Healer
 from lightning_nanguard.recovery.ladder import Ladder
-from lightning_nanguard.recovery.snapshots import Snapshots
+from lightning_nanguard.recovery.snapshots import Snapshots, is_small
 from lightning_nanguard.steps import Fault, Reading, Step
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Protection(Listener):
         self.run_step = self._survival.run
         self._fault: Fault | None = None  # found in this batch, and answered at its end
         self._read = self._clean = self._snapshot_due = self._stage_due = self._save_due = False
-        self._snapshot_progress = 0
+        self._next_snapshot, self._interval, self._small = 0, guard.snapshot_every_n_steps, False
         self._update, self._validation = ExitStack(), ExitStack()
 
         minutes = guard.save_every_n_minutes or (math.inf if trainer.checkpoint_callbacks else _SAVE_MINUTES)
@@ -67,6 +67,7 @@ class Protection(Listener):
     def new_layout(self, old: Layout | None) -> None:
         self.window.carry = Carry(self.watch.layout)
         self.healer.attach(self.watch.layout)
+        self._small = is_small(self.watch.layout)
 
     def step_start(self, step: Step) -> None:
         watch = self.watch
@@ -74,16 +75,16 @@ class Protection(Listener):
         self._read = self.applied = False
         self.window.add(watch.layout, step, watch.fields)
         if self.window.length == 1:
-            waited = self.ladder.progress - self._snapshot_progress >= self.ladder.gap
+            waited = self.ladder.progress >= self._next_snapshot
             self._snapshot_due = self._stage_due or not self.snapshots.kept or (waited and not watch.trend.episode)
         watch.gate.thorough |= self._snapshot_due
         if watch.ranks.rank == 0 and time.monotonic() >= self._next_save:  # one clock decides for all ranks
-            watch.gate.flags["save_due"] = True
+            watch.gate.flags.save_due = True
 
     def judge(self, reading: Reading) -> None:
         self._read, self._clean = True, False
-        self._save_due |= reading.save_due
-        self._stage_due |= reading.new_stage
+        self._save_due |= reading.flags.save_due
+        self._stage_due |= reading.flags.new_stage
         if self._fault is None:
             self._fault = self._judge.fault_in(reading)
             self._clean = self._fault is None and not self._judge.poisoned
@@ -99,7 +100,7 @@ class Protection(Listener):
         watch = self.watch
         assert reading.optimizer is not None
         index = watch.layout.index_of(reading.optimizer) or 0
-        self.recorder.note_rates(watch.now.index, index, reading.optimizer)
+        self.recorder.note_rates(watch.now.index, index, reading.rates)
         if watch.high and watch.trend.episode:
             self.recorder.note_layers(watch.layout, index, watch.trend.episode.onset)
         if (self._snapshot_due or self._stage_due) and self._clean and self._fault is None and not self.applied:
@@ -107,11 +108,12 @@ class Protection(Listener):
         self.applied |= not (reading.vetoed or reading.overflow)
 
     def before_update(self, reading: Reading) -> None:
-        assert reading.optimizer is not None
-        self.healer.around_update(self.watch.layout, reading.optimizer, self._update)
+        if self.healer.adopted and reading.optimizer is not None:
+            self.healer.around_update(self.watch.layout, reading.optimizer, self._update)
 
     def after_update(self, reading: Reading) -> None:
-        self._update.close()
+        if self.healer.adopted:
+            self._update.close()
 
     def step_end(self, step: Step) -> None:
         watch = self.watch
@@ -171,7 +173,7 @@ class Protection(Listener):
 
     def rolled_back(self) -> None:
         self._judge.overflows.clear()
-        self._snapshot_progress = self.ladder.progress
+        self._plan_snapshot()
 
     def remember(self) -> None:
         self.memory["allowed"] = dict(self.watch.gate.baseline.allowed)
@@ -191,12 +193,15 @@ class Protection(Listener):
         elif self.snapshots.kept and (watch.high or watch.trend.onset is not None):
             return
         self._snapshot_due = self._stage_due = False
-        self._snapshot_progress = self.ladder.progress
+        self._plan_snapshot()
         kept = self.snapshots.kept
         pin = kept[0].step if kept and self.ladder.in_trouble else watch.trend.drift_since
         self.snapshots.take(watch.layout, self.window.carry, first, self.ladder.progress, pin)
         if not reading.overflow:
             self.recorder.note_layers(watch.layout, optimizer, None)
+
+    def _plan_snapshot(self) -> None:
+        self._next_snapshot = self.ladder.progress + (self.ladder.gap if self._small else self._interval)
 
     def _close_window(self) -> None:
         if self._read:

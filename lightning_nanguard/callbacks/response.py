@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
-from lightning_nanguard import tensors
+from lightning_nanguard import reductions
 from lightning_nanguard.callbacks import rerun
 from lightning_nanguard.callbacks.inquiry import Inquiry
 from lightning_nanguard.checks import inspection
@@ -175,7 +175,7 @@ class Response:
     def _damaged(self) -> bool:
         layout = self._watch.layout
         model = self._watch.gate.baseline.damaged(layout, layout.weights | layout.buffers())
-        return bool(model or tensors.non_finite(layout.optimizer_state()))
+        return bool(model or reductions.non_finite(layout.optimizer_state()))
 
 
 def _concluded(incident: Incident, plan: _Plan, applied: bool) -> Incident:

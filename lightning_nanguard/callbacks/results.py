@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lightning_nanguard import tensors
+from lightning_nanguard import reductions
 from lightning_nanguard.callbacks.window import Window
 from lightning_nanguard.compat import lightning as compat
 from lightning_nanguard.patches import Patch
@@ -43,7 +43,7 @@ class Results:
     def hide_damage(self) -> None:
         """A result that is NaN because validation damaged the model gives way to the one before."""
         watch, layout = self._watch, self._watch.layout
-        if watch.ranks.sharded or not tensors.non_finite(watch.trainer.callback_metrics):
+        if watch.ranks.sharded or not reductions.non_finite(watch.trainer.callback_metrics):
             return
         if watch.gate.baseline.damaged(layout, layout.weights | layout.buffers(), between_steps=True):
             compat.replace_bad_results(watch.trainer, lambda name: self._before_validation.get(name, self._worst(name)))

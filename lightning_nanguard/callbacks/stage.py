@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +18,6 @@ from lightning_nanguard.layout import Layout, common_place
 from lightning_nanguard.records import Finding
 from lightning_nanguard.recovery import restage
 from lightning_nanguard.steps import Fault, Reading
-
-_COMPARED = 5  # updates on each side of a change
 
 
 def start_stage(
@@ -55,7 +52,6 @@ class StageMonitor(Watcher):
 class _Stages(Listener):
     def __init__(self, watch: Watch, findings: list[Finding], memory: dict[str, Any]) -> None:
         super().__init__(watch, findings, memory)
-        self._recent: deque[Reading] = deque(maxlen=_COMPARED)
         self._before = ""
         self._open: tuple[int, str] | None = None  # a change whose effect is still being measured
         self._last = watch.stage
@@ -79,34 +75,33 @@ class _Stages(Listener):
                 self.find("stale-ddp-wrapper", "warning", common_place(unknown or frozen), said)
 
     def checked(self, reading: Reading) -> None:
-        if self.watch.stage is not self._last:
-            self._close()
-            self._open = self._last = self.watch.stage
-            self._before = self._levels()
-            self._recent.clear()
+        watch = self.watch
+        if watch.stage is not self._last:
+            self._close(watch.before_stage)
+            self._open, self._last, self._before = watch.stage, watch.stage, _levels(watch.before_stage)
             self.memory["stage"] = self.memory.get("stage", 0) + 1
-            self.watch.log({"stage": self.memory["stage"]})
-        if not (reading.vetoed or reading.overflow):
-            self._recent.append(reading)
-        if self._open and len(self._recent) == _COMPARED:
-            self._close()
+            watch.log({"stage": self.memory["stage"]})
+        if len(watch.recent) == watch.recent.maxlen:
+            self._close(watch.recent)
+        self.rest_until(0 if self._open else math.inf)
 
     def faulted(self, fault: Fault) -> None:
-        self._close()
+        self._close(self.watch.recent)
 
     def finish(self) -> None:
-        self._close()
+        self._close(self.watch.recent)
 
-    def _close(self) -> None:
+    def _close(self, after: Sequence[Reading]) -> None:
         if self._open:
             (step, change), self._open = self._open, None
-            said = f"{change[0].upper()}{change[1:]}. Before: {self._before}. After: {self._levels()}."
+            said = f"{change[0].upper()}{change[1:]}. Before: {self._before}. After: {_levels(after)}."
             self.watch.report(self, Finding(code="stage-change", severity="info", step=step, place=None, message=said))
 
-    def _levels(self) -> str:
-        columns = {"loss": [r.loss for r in self._recent], "gradient norm": [r.grad_norm for r in self._recent]}
-        finite = {name: [v for v in values if v is not None and math.isfinite(v)] for name, values in columns.items()}
-        return (
-            ", ".join(f"{name} {statistics.median(values):.3g}" for name, values in finite.items() if values)
-            or "no finite update"
-        )
+
+def _levels(readings: Sequence[Reading]) -> str:
+    columns = {"loss": [r.loss for r in readings], "gradient norm": [r.grad_norm for r in readings]}
+    finite = {name: [v for v in values if v is not None and math.isfinite(v)] for name, values in columns.items()}
+    return (
+        ", ".join(f"{name} {statistics.median(values):.3g}" for name, values in finite.items() if values)
+        or "no finite update"
+    )

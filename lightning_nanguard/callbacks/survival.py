@@ -86,7 +86,7 @@ class Survival:
     def _go_on(self, error: Exception, step: Callable[..., Any], args: tuple[Any, ...], quiet: bool) -> Any:
         """Give Lightning, and the other ranks, what they expect of a step. The update is vetoed."""
         watch, layout, healthy = self._watch, self._watch.layout, self._window.healthy
-        watch.gate.flags["raised"] = True
+        watch.gate.flags.raised = True
         for name, parameter in layout.parameters.items():  # `toggle_optimizer` was not undone
             if parameter.requires_grad != (name in layout.trainable):
                 parameter.requires_grad_(name in layout.trainable)
@@ -104,7 +104,7 @@ class Survival:
     def _empty_loss(self) -> Tensor:
         """NaN, with a gradient of 0 for every parameter: DDP and a scaler both wait for those."""
         layout = self._watch.layout
-        loss = torch.full((), math.nan, dtype=torch.float32, device=layout.trainer.strategy.root_device)
+        loss = torch.full((), math.nan, dtype=torch.float32, device=layout.device)
         for name in (name for name in layout.parameters if name in layout.trainable):
             loss = loss + 0 * layout.parameters[name].sum().real.to(loss)
         return loss

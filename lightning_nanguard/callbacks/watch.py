@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_nanguard import batches
 from lightning_nanguard.callbacks.base import Watcher
-from lightning_nanguard.callbacks.listener import EVENTS, Listener
+from lightning_nanguard.callbacks.listener import EVENTS, STEP_EVENTS, Listener
 from lightning_nanguard.callbacks.taps import Taps
 from lightning_nanguard.checks.gate import Gate
 from lightning_nanguard.checks.stages import Stages
@@ -50,13 +50,15 @@ class Watch:
         self.fields: dict[str, Tensor] = {}  # of the running step's batch
         self.series = 0  # which of a batch's updates the latest reading belongs to
         self.high = False  # whether the trend found that reading high
+        self.recent = deque[Reading](maxlen=5)  # this stage's latest usable readings, before the one being told
+        self.before_stage = self.recent  # the same of the stage before
         self.started = False  # a step has begun
         self.validated = False  # validation has run since the last check
 
         self._stages, self._stage_changes = Stages(), list[str]()
         self._news, self._has_news = list[tuple[int, Finding]](), False
         self._scalars: dict[str, float] = {}
-        self._unlogged, self._logged = deque[tuple[Any, ...]](maxlen=_LEAD_UP), False
+        self._unlogged, self._logged = deque[tuple[int, Reading]](maxlen=_LEAD_UP), False
         self._last_epoch: int | None = None
         self._latest: Reading | None = None
         self._begun, self._losses, self._stepped = False, 0, list[int]()  # of the running batch
@@ -65,12 +67,22 @@ class Watch:
         self._undo.callback(self.taps.remove)
         self._training_step = trainer.strategy.training_step
         self._undo.enter_context(Patch(trainer.strategy, "training_step", self._run_step))
+        self._rest_until: float = 0
         self._listeners = [self._undo.enter_context(watcher._listening(self)) for watcher in watchers]
         ordered = sorted(self._listeners, key=lambda listener: listener is self.guard)  # the guard has the last word
-        self._methods = {
+        self._methods = self._awake = {
             name: [getattr(item, name) for item in ordered if getattr(type(item), name) is not getattr(Listener, name)]
             for name in EVENTS
         }
+        self._resting = self._awake | {
+            name: [m for m in self._awake[name] if m.__self__ is self.guard] for name in STEP_EVENTS
+        }
+        self.plan_rest()
+
+    def plan_rest(self) -> None:
+        self._rest_until = min(
+            (item.resting_until for item in self._listeners if item is not self.guard), default=math.inf
+        )
 
     @property
     def stage_is_pending(self) -> bool:
@@ -101,7 +113,7 @@ class Watch:
         if self.ranks.size == 1:
             self.share_findings()
         else:
-            self.gate.flags["news"] = True
+            self.gate.flags.news = True
 
     def share_findings(self) -> None:
         """Give every rank the findings of all. A collective."""
@@ -116,14 +128,15 @@ class Watch:
 
     def announce_stage(self, changes: list[str]) -> None:
         self._stage_changes += changes
-        self.gate.flags["new_stage"] = self.gate.thorough = True
+        self.gate.flags.new_stage = self.gate.thorough = True
 
     def read(self, optimizer: Optimizer | None, scaler: GradScaler | None = None, asked: Any = None) -> Reading:
         """The host read, and the collective, of an update or of a check between steps. The guard judges it."""
         reading = self.gate.read(optimizer, scaler, asked)
-        self._has_news |= reading.news
-        if reading.new_stage:
+        self._has_news |= reading.flags.news
+        if reading.flags.new_stage:
             self.trend.reset()
+            self.before_stage, self.recent = self.recent, deque(maxlen=self.recent.maxlen)
             self.stage = self.now.index, "; ".join(dict.fromkeys(self._stage_changes)) or "a change on another rank"
             self._stage_changes = []
         if self.guard:
@@ -151,7 +164,7 @@ class Watch:
 
     def end(self) -> None:
         self.taps.close()
-        self.gate.check_update()
+        self.gate.batch_ended()
 
     def batch_end(self) -> None:
         self.end()
@@ -162,7 +175,7 @@ class Watch:
         reading, self._latest, self.fields = self._latest, None, {}
         if reading is not None and (every := self.trainer.log_every_n_steps):
             step, first, self._logged = compat.logger_step(self.trainer), not self._logged, True
-            self._unlogged.append((step, reading.loss, reading.grad_norm, reading.scale))
+            self._unlogged.append((step, reading))
             if first or self.high or (step + 1) % every == 0:
                 self.log_readings(lead_up=self.high)
                 self.tell("logging")
@@ -170,8 +183,8 @@ class Watch:
 
     def log_readings(self, lead_up: bool) -> None:
         """The latest loss, gradient norm and loss scale and, before trouble, the few that led up to it."""
-        for step, *values in list(self._unlogged)[0 if lead_up else -1 :]:
-            named = zip(("loss", "grad_norm", "loss_scale"), values)
+        for step, reading in list(self._unlogged)[0 if lead_up else -1 :]:
+            named = [("loss", reading.loss), ("grad_norm", reading.grad_norm), ("loss_scale", reading.scale)]
             self.output.scalars({name: v for name, v in named if v is not None and math.isfinite(v)}, step)
         self._unlogged.clear()
 
@@ -206,10 +219,12 @@ class Watch:
             self.layout.find_scalers()
         self.fields = {} if not args or isinstance(args[0], Iterator) else batches.tensors_in(args[0])
         new_epoch, self._last_epoch = step.epoch != self._last_epoch, step.epoch
-        if changes := self._stages.of_batch(self.fields, new_epoch, self.trainer.is_last_batch):
+        if changes := self._stages.of_batch(self.fields, new_epoch, lambda: self.trainer.is_last_batch):
             self.announce_stage(changes)
         self._begun, self._losses, self._stepped, self.high = True, 0, [], False
         step.args = args
+        ordinary = step.index < self._rest_until and not self._stage_changes and not self.layout.scalers
+        self._methods = self._resting if ordinary else self._awake
         self.tell("step_start", step)
         if self.guard is None:
             step.args = None
@@ -247,7 +262,11 @@ class Watch:
             usable = not (reading.vetoed or reading.overflow) and math.isfinite(reading.loss or 0.0)
             self.high = usable and self.trend.observe(self.now.index, self.series, reading.loss, reading.grad_norm)
             self._latest = reading
+            if not usable or self.high or reading.flags.new_stage or reading.odd_rate or self.trend.growing:
+                self._methods = self._awake
             self.tell("checked", reading)
+            if usable:
+                self.recent.append(reading)
         if not reading.vetoed:
             self.gate.updating(optimizer, self.now)
         return reading

@@ -40,10 +40,10 @@ class Window:
             if isinstance(step.batch, Iterator):
                 step.args, step.unreplayable = None, "a step that takes `dataloader_iter` cannot be replayed"
             else:
-                step.args = batches.clone(step.args) if self._copied else batches.map_tensors(step.args, _same)
+                step.args = batches.clone(step.args) if self._copied else batches.copy_containers(step.args)
         except Exception as error:
             step.args, step.unreplayable = None, f"the batch could not be copied ({brief(error)})"
-        step.random, step.kept = RandomState.take(layout.trainer.strategy.root_device), self.carry.keep()
+        step.random, step.kept = RandomState.take(layout.device), self.carry.keep()
         if len(self.steps) == _LONGEST:
             self.steps[0].unreplayable = f"only {_LONGEST} batches of the accumulation window were kept"
             del self.steps[1]
@@ -61,7 +61,3 @@ class Window:
             self.previous = self.steps[-1]
             self.healthy = self.previous if healthy else self.healthy
         self.steps, self.length, self.weights = [], 0, {}
-
-
-def _same(_: str, tensor: Tensor) -> Tensor:
-    return tensor

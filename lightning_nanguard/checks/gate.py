@@ -16,44 +16,45 @@ from lightning_nanguard.checks.state import Baseline
 from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.layout import Layout, parameters_of
 from lightning_nanguard.ranks import Ranks
-from lightning_nanguard.steps import Reading, Step
-from lightning_nanguard.tensors import Reducer
-
-_FLAGS = ("raised", "bad_rate", "new_stage", "save_due", "news")
+from lightning_nanguard.reductions import Fixed, Reducer
+from lightning_nanguard.steps import Flags, Reading, Step
 
 
-def bad_rates(optimizer: Optimizer) -> list[int]:
+def bad_rates(rates: list[Any]) -> list[int]:
     """The parameter groups whose learning rate is not a finite real number."""
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    return [i for i, lr in enumerate(rates) if isinstance(lr, complex) or (isinstance(lr, float) and lr - lr != 0)]
+    return [i for i, rate in enumerate(rates) if isinstance(rate, complex) or not math.isfinite(rate or 0)]
 
 
 class Gate:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.baseline = ranks, Baseline()
         self.losses: list[tuple[int, Tensor]] = []
-        self.flags = dict.fromkeys(_FLAGS, False)  # raised on one rank, read on all
+        self.flags = Flags()  # raised on one rank, read on all
         self.thorough = False  # the next read also covers optimizer state
-        self.updates: list[tuple[Optimizer, Step, list[Tensor]]] = []  # the verdicts on the weights after each
+        self.updates: list[tuple[Optimizer, Step, Sequence[Tensor]]] = []  # the verdicts on the weights after each
+        self._hooked = False  # the user's code may edit the weights between two steps
         self._unchecked: tuple[Optimizer, Step] | None = None
         self._requests: list[tuple[Tensor, Callable[[list[float]], None]]] = []
 
     def plan(self, layout: Layout) -> None:
         """Group the tensors. The weights of an optimizer are checked after its update, all others on every read."""
+        if self._unchecked:
+            self._check_update()
         self.layout = layout
         self.baseline.learn(layout)
         allowed, device = self.baseline.allowed, self.ranks.device
         checked = {id(weight): weight for name, weight in layout.weights.items() if name not in allowed}
-        self._gradients = {id(o): Reducer(parameters_of(o), device) for o in layout.optimizers}
+        parameters = {id(o): parameters_of(o) for o in layout.optimizers}
+        self._gradients = {key: Fixed(group, device) for key, group in parameters.items() if not self.ranks.loss_only}
         self._weights = {
-            id(o): Reducer([p for p in parameters_of(o) if id(p) in checked], device) for o in layout.optimizers
+            key: Fixed([p for p in group if id(p) in checked], device) for key, group in parameters.items()
         }
-        self._idle = Reducer([weight for key, weight in checked.items() if key not in layout.optimized], device)
-        self._buffers, self._buffer_ids = Reducer([], device), [0]
+        self._idle = Fixed([weight for key, weight in checked.items() if key not in layout.optimized], device)
+        self._buffers, self._optimizer_state = Reducer(device), Reducer(device)
         self._optimized = list(layout.optimized.values())
         self._versions: list[int] | None = None
-        self._allowed = len(allowed)
-        self._hooked = bool(layout.user_hooks(["on_train_batch_end", "on_train_batch_start"]))
+        self._allowed, self._between_steps = len(allowed), True
+        self._hooked |= bool(layout.user_hooks(["on_train_batch_end", "on_train_batch_start"]))
 
     def add_loss(self, step: int, loss: Tensor) -> None:
         loss = loss.detach()
@@ -72,44 +73,57 @@ class Gate:
     def updating(self, optimizer: Optimizer, step: Step) -> None:
         self._unchecked = optimizer, step
 
-    def check_update(self) -> None:
-        """Check the weights that were just updated. The verdict rides on the next read."""
-        if self._unchecked:
-            optimizer, step = self._unchecked
-            self._unchecked = None
-            if reducer := self._weights.get(id(optimizer)):
-                self.updates.append((optimizer, step, reducer.probes()))
+    def batch_ended(self) -> None:
+        """The updated weights are checked with the next read, unless the user's code may edit them before it."""
+        if self._hooked:
+            self._check_update()
+        elif self._unchecked:
             self._versions = compat.versions(self._optimized)
+
+    def _check_update(self) -> None:
+        if self._unchecked:
+            (optimizer, step), self._unchecked = self._unchecked, None
+            if weights := self._weights.get(id(optimizer)):
+                self.updates.append((optimizer, step, weights.probes()))
 
     def forget(self) -> None:
         """Drop the verdicts on a state that was just replaced."""
         self.losses, self.updates, self._unchecked, self._versions = [], [], None, None
-        self.flags["raised"] = False
+        self.flags.raised = False
 
     def read(self, optimizer: Optimizer | None, scaler: GradScaler | None = None, asked: Any = None) -> Reading:
         """Check the step that `optimizer` is about to take or, without one, everything.
 
         `scaler` has scaled the loss. `asked` is the object under which it knows the optimizer, if it decides the step.
         """
-        self.check_update()
+        versions, self._versions = self._versions, None
+        if versions is not None and versions != compat.versions(self._optimized):
+            self._hooked, self._unchecked = True, None  # an edit between the steps, and likely not the last
+        self._check_update()
         thorough, self.thorough = self.thorough or optimizer is None, False
         losses, self.losses = self.losses, []
-        flags, self.flags = self.flags, dict.fromkeys(_FLAGS, False)
-        reducer = None if self.ranks.loss_only else self._gradients.get(id(optimizer))
-        gradients = reducer.gradient_norms() if reducer else []
+        flags, self.flags = self.flags, Flags()
+        parameters = self._gradients.get(id(optimizer))
+        gradients = parameters.gradient_norms() if parameters else ()
         state = [] if self.ranks.loss_only else self._state(thorough)
-        if optimizer is None:
-            self._versions = None  # the hooks of an epoch's end, or of validation, are still to come
-        flags["bad_rate"] = optimizer is not None and bool(bad_rates(optimizer))
+        self._between_steps = optimizer is None  # the hooks of an epoch's end, or of validation, are still to come
+        rates, odd_rate = [], False
+        for group in optimizer.param_groups if optimizer else ():
+            rate = None if isinstance(rate := group.get("lr"), Tensor) else rate  # looking at one would be a host read
+            odd_rate |= rate is not None and (isinstance(rate, complex) or not 0 <= rate < math.inf)
+            rates.append(rate)
+        flags.bad_rate = odd_rate and bool(bad_rates(rates))
 
         scale = compat.loss_scale(scaler) if scaler else None
         found = compat.found_inf(scaler, optimizer if asked is None else asked) if scaler else None
         local = [] if scale is None else [value.to(self.ranks.device).view(()) for value in (scale, *(found or ()))]
-        shared = [[loss for _, loss in losses], gradients, state]
+        shared: list[Sequence[Tensor]] = [[loss for _, loss in losses], gradients, state]
         loss, squares, state_sum, rest = self._fetch(shared, flags, local)
 
-        grad_norm = math.sqrt(squares) if gradients or (reducer and self.ranks.sharded) else None
-        reading = Reading(optimizer, losses, loss if losses else None, grad_norm, state_sum == 0, *flags.values())  # type: ignore[arg-type]
+        grad_norm = math.sqrt(squares) if gradients or (parameters and self.ranks.sharded) else None
+        reading = Reading(
+            optimizer, losses, loss if losses else None, grad_norm, state_sum == 0, rates, odd_rate, flags
+        )
         if rest:
             reading.scaler, reading.scale, reading.protected = scaler, rest[0], asked is not None
             reading.scaled = found is None
@@ -117,27 +131,23 @@ class Gate:
                 reading.grad_norm = grad_norm / rest[0] if rest[0] else math.nan
             # Without a verdict yet, as for a fused optimizer, the scaler is about to see what we saw.
             reading.overflow = reading.protected and (any(rest[1:]) if found else not math.isfinite(squares))
-        if optimizer is not None and squares > self._largest_square(optimizer):
+        if optimizer is not None and squares > 65504 and (squares > 1e37 or _is_half(optimizer)):
             self.thorough = True  # a second moment can overflow and leave the weights finite
         return reading
 
     def _state(self, thorough: bool) -> list[Tensor]:
         if len(self.baseline.allowed) != self._allowed:
             self.plan(self.layout)
-        parts = [part for _, _, verdict in self.updates for part in verdict]
-        if self._idle.tensors:
-            parts += self._idle.probes()
+        parts = list(self._idle.probes())
+        for _, _, verdict in self.updates:
+            parts += verdict
         if self.layout.buffer_slots:
             buffers = [buffer for name, buffer in self.layout.buffers().items() if name not in self.baseline.allowed]
-            if (ids := list(map(id, buffers))) != self._buffer_ids:
-                self._buffers, self._buffer_ids = Reducer(buffers, self.ranks.device), ids
-            parts += self._buffers.probes()
-        # The weights were checked after their update. They are again if code of the user's could have edited them since.
-        if thorough or self._hooked or self._versions != compat.versions(self._optimized):
-            parts += [part for reducer in self._weights.values() for part in reducer.probes()]
+            parts += self._buffers.probes(buffers)
+        if thorough or self._hooked or self._between_steps:
+            parts += [part for weights in self._weights.values() for part in weights.probes()]
         if thorough:
-            state = list(self.layout.optimizer_state().values())
-            parts += Reducer(state, self.ranks.device).probes()
+            parts += self._optimizer_state.probes(self.layout.optimizer_tensors())
             named = self.layout.weights | self.layout.buffers()
             masks = [
                 tensors.floats(named[n]) for n, kind in self.baseline.allowed.items() if kind == "inf" and n in named
@@ -148,39 +158,39 @@ class Gate:
         return parts
 
     def _fetch(
-        self, shared: list[list[Tensor]], flags: dict[str, bool], local: list[Tensor]
+        self, shared: list[Sequence[Tensor]], flags: Flags, local: list[Tensor]
     ) -> tuple[float, float, float, list[float]]:
         """The loss, the squared gradient norm, 0 if the state is finite, and this rank's own values."""
         if self.ranks.size == 1:
-            head = [part for parts in shared for part in parts]
+            head = [*shared[0], *shared[1], *shared[2]]
             values = self._read(head + local)
             first, second = len(shared[0]), len(shared[0]) + len(shared[1])
-            squares = sum([value * value for value in values[first:second]])
+            squares = math.hypot(*values[first:second]) ** 2
             return sum(values[:first]), squares, sum(values[second : len(head)]) * 0, values[len(head) :]
 
         zero = torch.zeros((), device=self.ranks.device)
-        losses, gradients, state = (torch.stack(parts or [zero]) for parts in shared)
+        losses, gradients, state = (torch.stack(list(parts) or [zero]) for parts in shared)
         one = zero + 1
-        raised = [one if flag else zero for flag in flags.values()]
+        raised = [one if flag else zero for flag in vars(flags).values()]
         packed = torch.stack([losses.sum(), gradients.square().sum(), (state * 0).sum(), *raised])
         self.ranks.add_up(packed)  # the step's one collective
         values = self._read([*packed, *local])
-        flags.update(zip(flags, map(bool, values[3 : len(packed)])))
+        vars(flags).update(zip(vars(flags), map(bool, values[3 : len(packed)])))
         squares = values[1] / (1 if self.ranks.sharded else self.ranks.size)
         return values[0] / self.ranks.size, squares, values[2], values[len(packed) :]
 
-    def _read(self, scalars: Sequence[Tensor]) -> list[float]:
+    def _read(self, scalars: list[Tensor]) -> list[float]:
+        if not self._requests:
+            return torch.stack(scalars).tolist() if scalars else []  # the step's one host read
         requests, self._requests = self._requests, []
-        vectors = ([torch.stack(list(scalars))] if scalars else []) + [values for values, _ in requests]
-        if not vectors:
-            return []
-        values = (torch.cat(vectors) if requests else vectors[0]).tolist()  # the step's one host read
+        vectors = ([torch.stack(scalars)] if scalars else []) + [values for values, _ in requests]
+        values = torch.cat(vectors).tolist()  # or this
         start = len(scalars)
         for vector, receive in requests:
             receive(values[start : start + len(vector)])
             start += len(vector)
         return values[: len(scalars)]
 
-    def _largest_square(self, optimizer: Optimizer) -> float:
-        first = optimizer.param_groups[0]["params"]
-        return 65504.0 if first and first[0].dtype == torch.float16 else 1e37
+
+def _is_half(optimizer: Optimizer) -> bool:
+    return any(group["params"] and group["params"][0].dtype == torch.float16 for group in optimizer.param_groups)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
-from lightning_nanguard import tensors
+from lightning_nanguard import reductions
 from lightning_nanguard.checks.trend import Trend
 from lightning_nanguard.layout import Layout, parameters_of
 from lightning_nanguard.steps import History
@@ -24,30 +25,29 @@ class Recorder:
         self._calm: dict[int, _Norms] = {}
         self._first_high: tuple[int, int, _Norms] | None = None  # onset, optimizer
 
-    def note_rates(self, step: int, index: int, optimizer: Optimizer) -> None:
-        rates = [group.get("lr") for group in optimizer.param_groups]
+    def note_rates(self, step: int, index: int, rates: list[Any]) -> None:
         changes = self._rates.get(index) or self._rates.setdefault(index, deque(maxlen=2048))
-        if all(isinstance(rate, float | int) for rate in rates) and (not changes or changes[-1][1] != rates):
-            changes.append((step, rates))  # type: ignore[arg-type]
+        if (not changes or changes[-1][1] != rates) and all(isinstance(rate, float | int) for rate in rates):
+            changes.append((step, rates))
 
     def note_layers(self, layout: Layout, index: int, onset: int | None) -> None:
         """Keep each gradient's norm on the device: as the calm baseline, or as an episode's first high reading."""
         if onset is not None and self._first_high and self._first_high[0] == onset:
             return
         grads = {layout.name(p): p.grad for p in parameters_of(layout.optimizers[index]) if p.grad is not None}
-        norms = list(grads), tensors.each_norm(list(grads.values()), layout.trainer.strategy.root_device)
+        norms = list(grads), reductions.each_norm(list(grads.values()), layout.device)
         if onset is None:
             self._calm[index] = norms
         else:
             self._first_high = onset, index, norms
 
     def rates_at(self, index: int, step: int) -> list[float]:
-        changes = self._rates.get(index) or [(0, [])]
+        changes = self._changes(index)
         return next((rates for since, rates in reversed(changes) if since <= step), changes[0][1])
 
     def history(self, trend: Trend, stage: tuple[int, str] | None, step: int, index: int) -> History:
         history = History(trend.onset)
-        changes = self._rates.get(index) or [(0, [])]
+        changes = self._changes(index)
         history.rates = next((rates for _, rates in reversed(changes) if any(rate > 0 for rate in rates)), [])
         since = step if history.onset is None else history.onset
         if stage and since - _RECENT <= stage[0] <= step + 1:
@@ -69,6 +69,9 @@ class Recorder:
             history.facts["rate"] = f"the learning rate was {then:.3g} at the onset{moved}"
         history.first_layer = self._first_layer(episode.onset) if episode else None
         return history
+
+    def _changes(self, index: int) -> Sequence[tuple[int, list[float]]]:
+        return self._rates.get(index) or [(0, [])]
 
     def _first_layer(self, onset: int) -> str | None:
         if not self._first_high or self._first_high[0] != onset or self._first_high[1] not in self._calm:

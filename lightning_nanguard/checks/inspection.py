@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lightning_nanguard import batches, tensors
+from lightning_nanguard import batches, reductions, tensors
 from lightning_nanguard.carry import Carry
 from lightning_nanguard.checks.gate import Gate, bad_rates
 from lightning_nanguard.checks.overflows import FLOOR
@@ -24,7 +24,11 @@ def is_suspect(reading: Reading) -> bool:
     """Whether a reading needs a closer look. A finite sum that overflowed is cleared by that look."""
     loss, norm = reading.loss or 0.0, reading.grad_norm or 0.0
     gradients_ok = reading.overflow or math.isfinite(norm)
-    return reading.raised or reading.bad_rate or not (reading.state_ok and math.isfinite(loss) and gradients_ok)
+    return (
+        reading.flags.raised
+        or reading.flags.bad_rate
+        or not (reading.state_ok and math.isfinite(loss) and gradients_ok)
+    )
 
 
 def inspect(gate: Gate, reading: Reading, window: Sequence[Step], now: Step, validated: bool) -> Fault | None:
@@ -59,19 +63,19 @@ def at(step: Step, symptom: str, phase: str) -> Fault:
 
 
 def bad_fields(step: Step | None) -> list[str]:
-    return tensors.non_finite(batches.tensors_in(step.batch)) if step else []
+    return reductions.non_finite(batches.tensors_in(step.batch)) if step else []
 
 
 def bad_carried(step: Step, carry: Carry) -> list[str]:
     """The plain attributes that held a NaN when a step began."""
     values = step.kept.values if step.kept else {}
     before = {name: values[id(tensor)][1] for name, tensor in carry.tensors().items() if id(tensor) in values}
-    return [name for name in tensors.non_finite(before) if tensors.has_nan(before[name])]
+    return [name for name in reductions.non_finite(before) if tensors.has_nan(before[name])]
 
 
 def bad_gradients(gate: Gate, reading: Reading) -> list[str]:
     parameters = parameters_of(reading.optimizer) if reading.optimizer else []
-    return tensors.non_finite({gate.layout.name(p): p.grad for p in parameters if p.grad is not None})
+    return reductions.non_finite({gate.layout.name(p): p.grad for p in parameters if p.grad is not None})
 
 
 def agree(ranks: Ranks, fault: Fault | None) -> Fault | None:
@@ -93,12 +97,12 @@ def _in_update(gate: Gate, weights: list[str], now: Step) -> Fault | None:
     for optimizer, step, verdict in gate.updates:
         own = {layout.name(parameter) for parameter in parameters_of(optimizer)}
         names = [name for name in weights if name in own]
-        if names and not torch.stack(verdict).isfinite().all():
+        if names and not torch.stack(list(verdict)).isfinite().all():
             fault = _listing(at(step, "weight", "optimizer"), names, layout.weights)
             fault.optimizer, fault.broken = layout.index_of(optimizer), True
             return fault
     state = layout.optimizer_state()
-    if weights or not (names := tensors.non_finite(state)):
+    if weights or not (names := reductions.non_finite(state)):
         return None
     last, step = gate.updates[-1][:2] if gate.updates else (None, now)
     fault = _listing(at(step, "optimizer state", "optimizer"), names, state)
@@ -150,7 +154,7 @@ def _in_backward(gate: Gate, reading: Reading, now: Step) -> Fault | None:
     if not reading.overflow and (names := bad_gradients(gate, reading)):
         grads = {name: grad for name in names if (grad := gate.layout.weights[name].grad) is not None}
         return _listing(at(now, "gradient", "backward"), names, grads)
-    if groups := bad_rates(reading.optimizer):
+    if groups := bad_rates(reading.rates):
         fault = at(now, "learning rate", "optimizer")
         fault.names = [f"group {index}" for index in groups]
         fault.evidence["learning rate"] = str(reading.optimizer.param_groups[groups[0]]["lr"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -17,12 +18,13 @@ _STEADY = 50  # batches for which a size must hold before a change in mid-epoch 
 @dataclass
 class _Size:
     shape: torch.Size
-    batches: int = 0  # for which it has held
+    since: int  # the batch at which it was first seen
     whole_epoch: bool = True  # it has held since an epoch began
 
 
 class Stages:
     def __init__(self) -> None:
+        self._batches, self._shapes = 0, list[torch.Size | None]()
         self._sizes: dict[str, _Size] = {}
         self._recent: deque[tuple[int, set[str]]] = deque(maxlen=8)  # trainable sets, with the step they were left
 
@@ -49,22 +51,26 @@ class Stages:
             changes.append("new scheduler " + (", ".join(type(item).__name__ for item in new.schedulers) or "(none)"))
         return changes
 
-    def of_batch(self, fields: dict[str, Tensor], new_epoch: bool, last: bool) -> list[str]:
+    def of_batch(self, fields: dict[str, Tensor], new_epoch: bool, is_last: Callable[[], bool]) -> list[str]:
         """A size is a stage's only if it held for a whole epoch or a long time, which ragged inputs never do."""
-        changes = []
+        self._batches += 1
+        shapes = [None if tensor.is_nested else tensor.shape for tensor in fields.values()]
+        if shapes == self._shapes and not new_epoch:
+            return []
+        changes, self._shapes = [], shapes
         for path, tensor in fields.items():
             if tensor.ndim < 2 or tensor.is_nested or not (tensor.is_floating_point() or tensor.dtype == torch.uint8):
                 continue
             shape, size = tensor.shape[1:], self._sizes.get(path)
             if size is None:
-                size = self._sizes[path] = _Size(shape)
+                size = self._sizes[path] = _Size(shape, self._batches)
             elif size.shape != shape:
-                if last and not new_epoch:  # with time first, a short last batch shows in another dimension
+                if not new_epoch and is_last():  # with time first, a short last batch shows in another dimension
                     continue
-                if size.batches >= _STEADY or (new_epoch and size.whole_epoch and size.batches >= 4):
+                held = self._batches - size.since
+                if held >= _STEADY or (new_epoch and size.whole_epoch and held >= 4):
                     changes.append(f"input {path or 'batch'} went from {_text(size.shape)} to {_text(shape)}")
-                size = self._sizes[path] = _Size(shape, whole_epoch=new_epoch)
-            size.batches += 1
+                size = self._sizes[path] = _Size(shape, self._batches, whole_epoch=new_epoch)
             size.whole_epoch |= new_epoch
         if len(self._sizes) > 4096:  # paths that hold a sample's id
             self._sizes.clear()

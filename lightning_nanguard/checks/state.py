@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lightning_nanguard import tensors
+from lightning_nanguard import reductions, tensors
 from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.layout import Layout
 
@@ -20,7 +20,7 @@ class Baseline:
         """Take what new tensors hold from the start as meant, where a healthy model could hold it."""
         new = {name: t for name, t in (layout.weights | layout.buffers()).items() if name not in self._known}
         self._known |= new.keys()
-        for name in tensors.non_finite(new):
+        for name in reductions.non_finite(new):
             tensor = new[name]
             if name in layout.buffer_slots:
                 if not compat.is_norm_with_statistics(layout.buffer_slots[name][0]):
@@ -29,7 +29,7 @@ class Baseline:
                 self.allowed.setdefault(name, "inf")  # forbidden CRF transitions, or a mask kept as a parameter
 
     def damaged(self, layout: Layout, named: dict[str, Tensor], between_steps: bool = False) -> list[str]:
-        bad = tensors.non_finite(named)
+        bad = reductions.non_finite(named)
         return [name for name in bad if not self._is_meant(layout, name, named[name], between_steps)]
 
     def _is_meant(self, layout: Layout, name: str, tensor: Tensor, between_steps: bool) -> bool:

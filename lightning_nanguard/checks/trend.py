@@ -24,6 +24,7 @@ class Series:
         self.blocks: deque[tuple[int, float]] = deque(maxlen=_BLOCKS)  # (first step, median)
         self.median, self._mild, self._high = 0.0, math.inf, math.inf
         self.drift_since: int | None = None  # the last step at which the slow trend was near its best
+        self.growing = False
         self.growth = 1.0  # how far it has risen since, if it is still rising
         self._block: list[float] = []
         self._block_start = 0
@@ -46,7 +47,7 @@ class Series:
         return level
 
     def refresh(self) -> None:
-        self.drift_since, self.growth = None, 1.0
+        self.drift_since, self.growth, self.growing = None, 1.0, False
         if len(self.values) < _FEWEST:
             self.median = self.values[0] if self.values else 0.0  # a run can diverge from its first step
             self._mild = self._high = self.median + 100 * max(abs(self.median), self.floor) if self.median else math.inf
@@ -66,10 +67,7 @@ class Series:
             self.drift_since = max(step for step, level in self.blocks if level <= best + 0.5 * unit)
             if levels[-1] > levels[-2] > levels[-3]:
                 self.growth = 1 + (levels[-1] - best) / unit
-
-    @property
-    def growing(self) -> bool:
-        return self.growth >= self._growth
+                self.growing = self.growth >= self._growth
 
     def rewind(self, step: int) -> None:
         self.blocks = deque(((start, level) for start, level in self.blocks if start + _BLOCK <= step), maxlen=_BLOCKS)
@@ -102,6 +100,7 @@ class Trend:
         self._mild_since: int | None = None
         self._started_by = 0
         self.episode: Episode | None = None
+        self.growing = False  # whether the series last added to is
 
     def observe(self, step: int, key: int, loss: float | None, grad_norm: float | None) -> bool:
         """Add one update's values, and say whether either is high."""
@@ -111,13 +110,14 @@ class Trend:
             floor = max(0.1 * abs(series.median) for series in group)
             for series in group:
                 series.floor = floor or series.floor
-        high, mild = False, False
+        high = mild = self.growing = False
         for signal, series, value in zip(("loss", "gradient norm"), self._series[key], (loss, grad_norm or None)):
             if value is None or value != value:
                 continue
             value = max(-1e38, min(value, 1e38))  # the norm of finite gradients can overflow
             level = series.add(step, value)
             mild |= level > 0
+            self.growing |= series.growing
             if level == 2:
                 if self.episode is None:
                     onset = step if self._mild_since is None else self._mild_since

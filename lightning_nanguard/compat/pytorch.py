@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import random
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -46,6 +49,11 @@ def norms(tensors: list[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
+@private("fused copies", lambda targets, sources: [target.copy_(source) for target, source in zip(targets, sources)])
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources, non_blocking=bool(sources) and sources[0].is_cuda)
+
+
 @private("fused copies", lambda tensors: [tensor.clone() for tensor in tensors])
 def clones(tensors: list[Tensor]) -> Sequence[Tensor]:
     """Copies of real tensors of one device and dtype, in one kernel."""
@@ -83,7 +91,8 @@ def found_inf(scaler: GradScaler, optimizer: Any) -> list[Tensor] | None:
 def reset_scaler(scaler: GradScaler, values: list[Tensor]) -> None:
     """Forget a step that may be unfinished, and take the values of `scaler_tensors`. None means the initial ones."""
     scaler._per_optimizer_states.clear()
-    for tensor, value in zip(scaler_tensors(scaler), values or (scaler._init_scale, scaler._init_growth_tracker)):
+    initial: list[Any] = [scaler._init_scale, scaler._init_growth_tracker]
+    for tensor, value in zip(scaler_tensors(scaler), values or initial):
         tensor.fill_(value)
 
 
@@ -105,7 +114,7 @@ def collectives_issued() -> int | None:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a sharded tensor."""
-    return tensor if type(tensor) is Tensor else getattr(tensor, "_local_tensor", tensor)
+    return tensor if type(tensor) in (Tensor, nn.Parameter) else getattr(tensor, "_local_tensor", tensor)
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -140,19 +149,37 @@ def op_arguments(op: Any) -> list[tuple[str, bool]]:
     return [(name, writes or (hidden and name.startswith("running_"))) for name, writes in arguments]
 
 
-def numpy_state_reader() -> Callable[[], Any]:
-    """`np.random.get_state` takes 40 us, so it is called only when the generator's memory has changed."""
+def python_random_reader() -> Callable[[], Any]:
+    """`random.getstate`. In CPython the generator's state lies in its object, after the header."""
+    generator, header = random.getstate.__self__, object.__basicsize__  # type: ignore[attr-defined]
+    if sys.implementation.name != "cpython" or random.Random.__basicsize__ < header + _MT19937_BYTES:
+        return random.getstate
+    return _when_changed(random.getstate, id(generator) + header, lambda: generator.gauss_next is None)
+
+
+def numpy_random_reader() -> Callable[[], Any]:
+    """`np.random.get_state`."""
+    current = np.random.get_bit_generator  # type: ignore[attr-defined]
+    generator, read = current(), functools.partial(np.random.get_state, legacy=False)
+    if type(generator) is not np.random.MT19937:
+        return read
+    return _when_changed(read, generator.ctypes.state_address, lambda: current() is generator)
+
+
+def _when_changed(read: Callable[[], Any], address: int, applies: Callable[[], bool]) -> Callable[[], Any]:
+    """A Mersenne Twister's state takes 10 to 40 us to build, and most steps leave it alone. Its memory tells."""
+    memory = (ctypes.c_char * _MT19937_BYTES).from_address(address)
     seen: list[Any] = [None, None]
 
-    def read() -> Any:
-        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        known = type(generator) is np.random.MT19937
-        memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES) if known else None
-        if memory is None or memory != seen[0]:
-            seen[:] = memory, np.random.get_state(legacy=False)
+    def state() -> Any:
+        if not applies():
+            seen[0] = None
+            return read()
+        if (now := memory.raw) != seen[0]:
+            seen[:] = now, read()
         return seen[1]
 
-    return read
+    return state
 
 
 @private("measuring layers beside vmap", lambda: False)

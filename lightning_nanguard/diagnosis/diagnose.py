@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import torch
 
-from lightning_nanguard import tensors
+from lightning_nanguard import reductions
 from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.diagnosis import causes, damage, origin, samples, update
 from lightning_nanguard.diagnosis.causes import Evidence
@@ -133,8 +133,8 @@ def _most_grown(scene: Scene) -> str | None:
         for name, weight in (scene.good.weights if scene.good else {}).items()
         if name in scene.layout.weights
     }
-    before = tensors.each_norm(list(then.values()), torch.device("cpu"))
-    after = tensors.each_norm([scene.layout.weights[name] for name in then], torch.device("cpu"))
+    before = reductions.each_norm(list(then.values()))
+    after = reductions.each_norm([scene.layout.weights[name] for name in then])
     return list(then)[int((after / (before + 1e-2 * before.max())).nan_to_num().argmax())] if then else None
 
 
@@ -175,7 +175,7 @@ def _without_origin(scene: Scene, incident: Incident, outcome: Outcome) -> Incid
 
 
 def _versions(scene: Scene) -> str:
-    device = scene.layout.trainer.strategy.root_device
+    device = scene.layout.device
     parts = [f"{device} ({platform.machine()})", f"torch {torch.__version__}", f"lightning {version('lightning')}"]
     if device.type == "cuda":
         parts[0] = f"{device} ({torch.cuda.get_device_name(device)})"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanguard import batches, tensors
+from lightning_nanguard import batches, reductions, tensors
 from lightning_nanguard.compat import lightning
 from lightning_nanguard.diagnosis.mode import Abort, ReplayMode
 from lightning_nanguard.diagnosis.sandbox import sandbox, stand_in_collectives
@@ -98,7 +98,7 @@ class _Run:
             assert self._step.args is not None
             batch = self._step.batch if self._change.batch is None else self._change.batch
             batch = batches.map_tensors(batches.clone(batch), lambda _, tensor: self._cast(tensor))
-            self._bad_before = set(tensors.non_finite(layout.buffers()))
+            self._bad_before = set(reductions.non_finite(layout.buffers()))
             if self._tracer:
                 self._tracer.seed(batch, self._weights, scene)
             self._intercept(stack)
@@ -198,7 +198,7 @@ class _Run:
 
     def _check(self, symptom: str, named: Mapping[str, Tensor]) -> None:
         with self._paused():
-            if names := tensors.non_finite(named):
+            if names := reductions.non_finite(named):
                 self.outcome.symptom, self.outcome.names = symptom, names
                 self.outcome.event = self._tracer.earliest([named[name] for name in names]) if self._tracer else None
                 raise _Finished

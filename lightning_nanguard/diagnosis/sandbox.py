@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lightning_nanguard import batches
 from lightning_nanguard.carry import Carry
 from lightning_nanguard.compat import lightning, pytorch
-from lightning_nanguard.layout import Layout, is_users
+from lightning_nanguard.layout import Layout
 from lightning_nanguard.patches import Patch, uninterrupted
 from lightning_nanguard.steps import RandomState, Step
 
@@ -72,7 +72,7 @@ def stand_in_collectives(stack: ExitStack, used: list[str]) -> None:
 
 
 def _rewind(stack: ExitStack, layout: Layout, carry: Carry, step: Step) -> None:
-    device = layout.trainer.strategy.root_device
+    device = layout.device
     stack.callback(RandomState.take(device).put, device)
     now = carry.keep(everything=True)
     stack.callback(now.undo, plain_values=True)
@@ -134,14 +134,14 @@ def _silence(stack: ExitStack, layout: Layout) -> None:
     warnings.simplefilter("ignore")
     stack.enter_context(torch.compiler.set_stance("force_eager"))  # under a dispatch mode it would stay eager for good
     stack.enter_context(torch.enable_grad())
-    stack.enter_context(torch.autocast(layout.trainer.strategy.root_device.type, enabled=False))
+    stack.enter_context(torch.autocast(layout.device.type, enabled=False))
     stack.enter_context(Patch(layout.module, "log", nothing))
     stack.enter_context(Patch(layout.module, "print", nothing))
     stack.callback(setattr, layout.trainer, "should_stop", layout.trainer.should_stop)
     stack.enter_context(Patch(layout.trainer, "save_checkpoint", nothing))
     for logger in layout.trainer.loggers:
         stack.enter_context(Patch(logger, "log_metrics", nothing))
-    for callback in (c for c in layout.trainer.callbacks if is_users(type(c))):  # type: ignore[attr-defined]
+    for callback in layout.user_callbacks():
         stack.callback(_put_back, vars(callback), dict(vars(callback)))
         for value in (value for value in vars(callback).values() if type(value) is list):
             stack.callback(value.__setitem__, slice(None), list(value))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanguard import batches, tensors
+from lightning_nanguard import batches, reductions, tensors
 from lightning_nanguard.diagnosis import mechanisms
 from lightning_nanguard.diagnosis.mechanisms import Mechanism
 from lightning_nanguard.diagnosis.mode import Call, address, tensors_of
@@ -79,7 +79,7 @@ class Tracer:
             "input": batches.tensors_in(batch),
         }
         for source, named in groups.items():
-            for name in tensors.non_finite(named):
+            for name in reductions.non_finite(named):
                 event = self._events[address(named[name])] = self._event(name, named[name])
                 usual = source == "input" and scene.donor is not None and name not in scene.fault.inputs
                 meant = usual or source == "carried" or (source != "gradient" and name in scene.allowed)

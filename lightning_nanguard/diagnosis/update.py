@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanguard import tensors
+from lightning_nanguard import reductions, tensors
 from lightning_nanguard.diagnosis import causes, origin
 from lightning_nanguard.diagnosis.causes import Evidence, Verdict
 from lightning_nanguard.diagnosis.replay import Change, Outcome, replay
@@ -139,7 +139,7 @@ def _verdict(optimizer: str, name: str, term: _Term | None, found: origin.Origin
 
 def _entry(optimizer: Optimizer, weight: Tensor) -> _Entry | None:
     state = {key: value for key, value in state_of(optimizer).get(weight, {}).items() if isinstance(value, Tensor)}
-    overflowed = tensors.non_finite(state)
+    overflowed = reductions.non_finite(state)
     flat = {key: values.flatten() for key, value in state.items() if (values := tensors.floats(value)) is not None}
     values = tensors.floats(weight)
     if values is None:

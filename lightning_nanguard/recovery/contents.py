@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +21,7 @@ _CYCLED = ("momentum", "betas")
 _LOOSE_ALLOWANCE = 2**20  # entries, beyond twice the model's size
 
 
-@dataclass(frozen=True)
-class _Stored:
+class _Stored(NamedTuple):
     """Stands for a tensor in an optimizer's state."""
 
     name: str
@@ -77,7 +76,7 @@ def model_tensors(layout: Layout, carry: Carry) -> dict[str, Tensor]:
         if is_users(type(callback)):
             for key, value in vars(callback).items():
                 loose.update(held_tensors(f"loose/{owner}.{key}", value))
-    room = 2 * sum(weight.numel() for weight in named.values()) + _LOOSE_ALLOWANCE
+    room = 2 * sum(weight.numel() for weight in named.values()) + _LOOSE_ALLOWANCE if loose else 0
     for name, tensor in sorted(loose.items(), key=lambda item: item[1].numel()):
         if tensor.is_floating_point() and (room := room - tensor.numel()) >= 0:
             named[name] = tensor
@@ -88,10 +87,9 @@ def collect(layout: Layout, carry: Carry, kept: Kept | None) -> tuple[Contents, 
     """The state from before the running step, whose forward pass `kept` takes back. Nothing is copied yet."""
     values = model_tensors(layout, carry)
     if kept is not None:
-        for name, tensor in values.items():
-            kind, _, key = name.partition("/")
-            before = kept.buffer(key) if kind == "buffer" and key in kept.layout.buffer_slots else None
-            values[name] = kept.values.get(id(tensor), (None, tensor))[1] if before is None else before
+        values |= {name: kept.values[id(tensor)][1] for name, tensor in values.items() if id(tensor) in kept.values}
+        earlier = {f"buffer/{name}": kept.buffer(name) for name in kept.layout.buffer_slots}
+        values |= {name: tensor for name, tensor in earlier.items() if tensor is not None and name in values}
     contents = Contents()
     for index, optimizer in enumerate(layout.optimizers):
         groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
@@ -105,7 +103,7 @@ def collect(layout: Layout, carry: Carry, kept: Kept | None) -> tuple[Contents, 
         state_tensors = {f"scaler/{index}/{i}": tensor for i, tensor in enumerate(pytorch.scaler_tensors(scaler))}
         values |= state_tensors
         contents.scalers.append((scaler, list(state_tensors)))
-    return contents, {name: pytorch.local(tensor).detach() for name, tensor in values.items()}
+    return contents, {name: pytorch.local(tensor) for name, tensor in values.items()}
 
 
 def restore_model(layout: Layout, carry: Carry, values: Mapping[str, Tensor]) -> None:

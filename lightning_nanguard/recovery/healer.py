@@ -32,16 +32,16 @@ class Healer:
     def __init__(self, level: str, saved: list[dict[str, Any]]) -> None:
         self._level = LEVELS.index(level)
         kinds = {kind.name: kind for kind in REMEDIES if LEVELS.index(kind.level) <= self._level}
-        self._adopted = [_Adopted(kinds[s["name"]](**s["settings"]), s["fault"]) for s in saved if s["name"] in kinds]
+        self.adopted = [_Adopted(kinds[s["name"]](**s["settings"]), s["fault"]) for s in saved if s["name"] in kinds]
         self._withdrawn: list[Remedy] = []
         self._layout: Layout | None = None
 
     @property
     def in_force(self) -> list[Remedy]:
-        return [adopted.remedy for adopted in self._adopted]
+        return [adopted.remedy for adopted in self.adopted]
 
     def state(self) -> list[dict[str, Any]]:
-        return [{"name": a.remedy.name, "settings": asdict(a.remedy), "fault": a.fault} for a in self._adopted]
+        return [{"name": a.remedy.name, "settings": asdict(a.remedy), "fault": a.fault} for a in self.adopted]
 
     def choose(self, case: Case, recurred: bool, trial: Trial) -> list[Remedy]:
         """The one-off remedies that fit, and the first lasting one that survives its trial.
@@ -59,16 +59,16 @@ class Healer:
 
     def adopt(self, remedy: Remedy, fault: str) -> None:
         assert self._layout is not None
-        for adopted in [adopted for adopted in self._adopted if remedy.replaces(adopted.remedy)]:
+        for adopted in [adopted for adopted in self.adopted if remedy.replaces(adopted.remedy)]:
             self._remove(adopted)
         adopted = _Adopted(remedy, fault)
         remedy.attach(self._layout, adopted.undo)
         if not remedy.once:
-            self._adopted.append(adopted)
+            self.adopted.append(adopted)
 
     def review(self, fault: str, step: int) -> Remedy | None:
         """Note that a fault has come again. Gives the remedy that was withdrawn for it, if any."""
-        for adopted in self._adopted:
+        for adopted in self.adopted:
             if adopted.fault == fault:
                 previous, adopted.returned_at = adopted.returned_at, step
                 if previous is not None and step - previous <= _SOON:
@@ -80,23 +80,23 @@ class Healer:
     def attach(self, layout: Layout) -> None:
         self.detach()
         self._layout = layout
-        for adopted in self._adopted:
+        for adopted in self.adopted:
             adopted.remedy.attach(layout, adopted.undo)
 
     def detach(self) -> None:
-        for adopted in reversed(self._adopted):
+        for adopted in reversed(self.adopted):
             adopted.undo.close()
 
     def before_step(self, layout: Layout) -> None:
-        for adopted in self._adopted:
+        for adopted in self.adopted:
             adopted.remedy.before_step(layout)
 
     def around_update(self, layout: Layout, optimizer: Optimizer, undo: ExitStack) -> None:
-        for adopted in self._adopted:
+        for adopted in self.adopted:
             adopted.remedy.around_update(layout, optimizer, undo)
 
     def around_validation(self, layout: Layout, undo: ExitStack) -> None:
-        for adopted in self._adopted:
+        for adopted in self.adopted:
             adopted.remedy.around_validation(layout, undo)
 
     def _first(self, case: Case, level: int, trial: Trial) -> Remedy | None:
@@ -112,5 +112,5 @@ class Healer:
         """The others come off and go on again, since two may wrap the same method."""
         assert self._layout is not None
         self.detach()
-        self._adopted.remove(adopted)
+        self.adopted.remove(adopted)
         self.attach(self._layout)

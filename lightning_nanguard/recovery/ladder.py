@@ -32,7 +32,7 @@ class Ladder:
 
     @property
     def gap(self) -> int:
-        """Batches between snapshots: fewer early on, so that a rollback undoes at most an eighth of the work."""
+        """The interval between snapshots or, early in a run, an eighth of the work so far."""
         return min(self._interval, max(4, (self._start + self.progress) // 8))
 
     @property
@@ -71,12 +71,12 @@ class Ladder:
 
     def rolled_back(self, progress: int) -> int:
         """Note a return to the snapshot taken at `progress`. Gives the number of batches undone."""
-        undone = self.progress - progress
+        undone, allowance = self.progress - progress, min(self._interval, 2 * self.gap)
         self._goal = max(self._goal, self.progress + self.gap)
         self.progress, self._rollbacks, self._streak = progress, self._rollbacks + 1, 0
         if self._lost:  # one deep rollback must not use up the budget; lack of progress is caught above
             step, count = self._lost.pop()
-            self._lost.append((step, count + min(undone, self._interval)))
+            self._lost.append((step, count + min(undone, allowance)))
         return undone
 
     def start_afresh(self) -> None:

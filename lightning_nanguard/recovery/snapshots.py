@@ -87,8 +87,10 @@ class Snapshots:
             if evicted and not self._on_disk:
                 self._drop(evicted)
             with self._failures.contained("taking a snapshot"):
-                mine = {name: value for name, value in values.items() if self._is_mine(snapshot, name)}
-                snapshot.stores = self._write(mine, _maybe_constant(layout, mine))
+                for name, (owner, _, _) in snapshot.owners.items():
+                    if owner != self._ranks.rank:
+                        del values[name]
+                snapshot.stores = self._write(values, _maybe_constant(layout, values))
             if snapshot.stores or self._ranks.size > 1:  # all ranks must keep the same list
                 if evicted in self.kept:
                     self._drop(evicted)
@@ -129,7 +131,7 @@ class Snapshots:
             self._constants = self._store({name: values[name] for name in checksums}, copies=1)
             self._checksums = checksums
         same = {name for name, checksum in checksums.items() if self._checksums.get(name) == checksum}
-        own = {name: value for name, value in values.items() if name not in same}
+        own = {name: value for name, value in values.items() if name not in same} if same else values
         return [self._store(own, copies=self._depth), self._constants]
 
     def _store(self, values: dict[str, Tensor], copies: int) -> Store:
@@ -171,8 +173,11 @@ class Snapshots:
                 owners[name] = owner, value.shape, value.dtype
         return owners
 
-    def _is_mine(self, snapshot: Snapshot, name: str) -> bool:
-        return name not in snapshot.owners or snapshot.owners[name][0] == self._ranks.rank
+
+def is_small(layout: Layout) -> bool:
+    """Whether a snapshot costs so little that the early steps of a run can have more of them."""
+    sizes = [p.numel() for p in layout.optimized.values() if not torch.nn.parameter.is_lazy(p)]
+    return len(sizes) <= 256 and sum(sizes) <= 2**20
 
 
 def _maybe_constant(layout: Layout, values: Mapping[str, Tensor]) -> list[str]:
@@ -186,7 +191,7 @@ def _checksums(values: Mapping[str, Tensor], device: torch.device) -> dict[str, 
     """The wrapping sum of each tensor's bits. Version counters would miss an edit through `.data`."""
     sums = []
     for value in values.values():
-        bits = value.view(-1).view(torch.uint8)
+        bits = value.detach().view(-1).view(torch.uint8)
         width = next(width for width in (8, 4, 2, 1) if not (len(bits) % width or bits.storage_offset() % width))
         sums.append(bits.view(_INTEGERS[width]).sum(dtype=_INTEGERS[width]).to(device, torch.int64))
     return dict(zip(values, torch.stack(sums).tolist())) if sums else {}  # host read

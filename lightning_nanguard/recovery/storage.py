@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import os
 import zipfile
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.records import FORMAT_VERSION
 
 _USABLE = 0.8  # of the free memory; data loaders and the page cache need the rest
 
 
 def size_of(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+    return tensor.nbytes if tensor.layout is torch.strided else 0
 
 
 def free_memory() -> int | None:
@@ -39,26 +42,35 @@ def fits_in_memory(more_bytes: int, local_ranks: int) -> bool:
 class MemoryStore:
     def __init__(self) -> None:
         self._tensors: dict[str, Tensor] = {}
-
-    @property
-    def bytes_held(self) -> int:
-        return sum(map(size_of, self._tensors.values()))
+        self._plan: list[Any] = []
+        self._devices: list[torch.device] = []
+        self.bytes_held = 0
 
     @torch.no_grad()
     def write(self, values: Mapping[str, Tensor]) -> None:
-        old, self._tensors = self._tensors, {}
+        if self._plan != (plan := [(name, value.shape, value.dtype) for name, value in values.items()]):
+            self._allocate(values)
+            self._plan = plan
+        groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for (name, target), value in zip(self._tensors.items(), values.values()):
+            if value.layout is torch.strided:
+                targets, sources = groups[value.device]
+                targets.append(target)
+                sources.append(value)
+            else:
+                self._tensors[name] = value.detach().to("cpu", copy=True)
+        for targets, sources in groups.values():
+            compat.copy_all(targets, sources)
+        self._devices = [device for device in groups if device.type == "cuda"]
+
+    def _allocate(self, values: Mapping[str, Tensor]) -> None:
+        fits = {name: t for name, t in self._tensors.items() if name in values and _alike(t, values[name])}
+        self._tensors = {}  # what no longer fits is freed first
         for name, value in values.items():
-            target = old.pop(name, None)
-            if value.layout != torch.strided:
-                target = value.detach().to("cpu", copy=True)
-            elif target is None or target.shape != value.shape or target.dtype != value.dtype or target.is_sparse:
-                del target  # before its replacement is allocated
-                target = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=value.is_cuda)
-            self._tensors[name] = target
-        dense = [name for name, value in values.items() if value.layout == torch.strided]
-        for name in dense:
-            self._tensors[name].copy_(values[name], non_blocking=values[name].is_cuda)
-        self._devices = {value.device for value in values.values() if value.is_cuda}
+            shape = value.shape if value.layout is torch.strided else ()
+            options: dict[str, Any] = {"dtype": value.dtype, "device": "cpu", "pin_memory": value.is_cuda}
+            self._tensors[name] = fits[name] if name in fits else torch.empty(shape, **options)
+        self.bytes_held = sum(map(size_of, values.values()))
 
     def read(self) -> Mapping[str, Tensor]:
         for device in self._devices:  # the copies were only queued
@@ -66,7 +78,7 @@ class MemoryStore:
         return self._tensors
 
     def discard(self) -> None:
-        self._tensors = {}
+        self._tensors, self._plan, self.bytes_held = {}, [], 0
 
 
 class DiskStore:
@@ -78,7 +90,9 @@ class DiskStore:
     def write(self, values: Mapping[str, Tensor]) -> None:
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
         # A view would be saved with the whole storage behind it.
-        whole = {name: value if _owns_storage(value) else value.clone() for name, value in values.items()}
+        whole = {
+            name: value.detach() if _owns_storage(value) else value.detach().clone() for name, value in values.items()
+        }
         try:
             torch.save({"version": FORMAT_VERSION, "tensors": whole}, self.path)
         except BaseException:
@@ -95,6 +109,10 @@ class DiskStore:
         with suppress(OSError):
             os.remove(self.path)
             os.rmdir(os.path.dirname(self.path))
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return (a.shape, a.dtype, a.layout) == (b.shape, b.dtype, b.layout)
 
 
 def _owns_storage(tensor: Tensor) -> bool:

@@ -41,7 +41,7 @@ class Float32Module(Remedy):
         return isinstance(other, Float32Module) and (not self.module or other.module.startswith(f"{self.module}."))
 
     def attach(self, layout: Layout, undo: ExitStack) -> None:
-        device = layout.trainer.strategy.root_device.type
+        device = layout.device.type
 
         def run(module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             return _in_float32(module, original, (args, kwargs), device, narrow=bool(self.module))
