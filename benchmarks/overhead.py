@@ -1,7 +1,7 @@
 """The cost of a healthy step, beside other ways to catch a NaN.
 
-Two fits take turns batch by batch, each in its own process on the same core, so that both meet the same noise. Their CPU
-times are compared; on a GPU, their wall times, with a sync at the end of each turn.
+Two fits take turns batch by batch, each in its own process on the same core, so that both meet the same noise. Their
+CPU times are compared; on a GPU, their wall times, with a sync at the end of each turn.
 """
 
 import argparse
@@ -92,11 +92,26 @@ def free_port():
 def compare(name, variant, steps, device):
     """The seconds of a plain step, and the variant's time as a multiple of it."""
     context = multiprocessing.get_context("spawn")
-    ranks, results, ports, processes = WORKLOADS[name].ranks, [context.Queue(), context.Queue()], [free_port(), free_port()], []
+    ranks, results, ports, processes = (
+        WORKLOADS[name].ranks,
+        [context.Queue(), context.Queue()],
+        [free_port(), free_port()],
+        [],
+    )
     turns = [(context.Semaphore(1), context.Semaphore(0)) for _ in range(ranks)]
     for rank in range(ranks):
         for side, kind in enumerate(("none", variant)):
-            args = (name, kind, steps, device, rank, ports[side], turns[rank][side], turns[rank][1 - side], results[side])
+            args = (
+                name,
+                kind,
+                steps,
+                device,
+                rank,
+                ports[side],
+                turns[rank][side],
+                turns[rank][1 - side],
+                results[side],
+            )
             processes.append(context.Process(target=fit, args=args, daemon=True))
             processes[-1].start()
     plain, other = (sum(queue.get(timeout=900) for _ in range(ranks)) for queue in results)
@@ -119,7 +134,9 @@ def main():
         if device == "cuda" and workload.ranks > torch.cuda.device_count():
             continue
         # The other tools have no periodic work, so that a few steps show their cost.
-        steps = {v: max(8, int(workload.steps * args.share / (1 if v in ("none", "guard") else 10))) for v in args.variants}
+        steps = {
+            v: max(8, int(workload.steps * args.share / (1 if v in ("none", "guard") else 10))) for v in args.variants
+        }
         rows = [compare(name, variant, steps[variant], device) for variant in args.variants]
         cells = " | ".join(f"{ratio:.3f}x" if ratio < 1.2 else f"{ratio:.2f}x" for _, ratio in rows)
         print(f"| {workload.title} | {1000 * rows[0][0]:.3g} ms | {cells} |", flush=True)

@@ -1,6 +1,7 @@
 """The models that the benchmarks train, all with AdamW on random data."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import lightning as L
@@ -39,7 +40,7 @@ class Residual(nn.Module):
 
 def resnet20():
     widths = [16] * 4 + [32] * 3 + [64] * 3
-    blocks = [Residual(a, b, b // a) for a, b in zip(widths[:-1], widths[1:])]
+    blocks = [Residual(a, b, b // a) for a, b in pairwise(widths)]
     stem = [nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
 
@@ -82,7 +83,9 @@ class Workload:
         labels = self.shape if tokens else self.shape[:1]
         return [
             (
-                torch.randint(1000, self.shape, generator=generator) if tokens else torch.randn(self.shape, generator=generator),
+                torch.randint(1000, self.shape, generator=generator)
+                if tokens
+                else torch.randn(self.shape, generator=generator),
                 torch.randint(self.classes, labels, generator=generator),
                 torch.ones(self.shape[0]),
             )

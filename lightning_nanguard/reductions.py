@@ -18,7 +18,8 @@ _SMALL = 4096  # entries. On the CPU it is faster to join such tensors than to r
 _JOINED = 2**19  # entries joined at once
 _CPU = torch.device("cpu")
 
-_grad = attrgetter("grad")
+_grad, _kind = attrgetter("grad"), attrgetter("dtype", "is_cpu", "is_sparse")
+_PLAIN_KIND = {(torch.float32, True, False)}
 
 
 class Reducer:
@@ -103,14 +104,14 @@ class Fixed:
         self._few = 0 < len(values) <= 16 and all(_is_small_float32(value, device) for value in values)
 
     def probes(self) -> Sequence[Tensor]:
-        if self._few and all([value.dtype is torch.float32 and value.is_cpu for value in self._values]):
+        if self._few and set(map(_kind, self._values)) == _PLAIN_KIND:
             return compat.norms([value.data for value in self._values], None)
         return self._reducer.probes(self._values) if self._values else ()
 
     def gradient_norms(self) -> Sequence[Tensor]:
         if self._few:
             grads = [grad for value in self._values if (grad := value.grad) is not None]
-            if grads and all([grad.dtype is torch.float32 and not grad.is_sparse for grad in grads]):
+            if set(map(_kind, grads)) == _PLAIN_KIND:
                 return compat.norms(grads, None)
         return self._gradients.gradient_norms(self._values)
 

@@ -20,6 +20,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def distributions_check_their_arguments():
+    """torch.compile turns that off for the whole process."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
 @pytest.fixture
 def console(caplog):
     """What the guard has printed so far, as a list of messages."""

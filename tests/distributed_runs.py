@@ -1,6 +1,6 @@
 """Scenarios for tests/test_distributed.py. Each runs on every rank of a real process group, and returns plain values.
 
-    python -m tests.distributed_runs STRATEGY RANKS SCENARIO...
+python -m tests.distributed_runs STRATEGY RANKS SCENARIO...
 """
 
 import contextlib
@@ -94,7 +94,12 @@ def against_plain(make, *extra, faults=None, rank=-1, guard=None, **options):
         start = incident.step // window * window if incident.restored_step is None else incident.restored_step
         lost |= set(range(start, start + incident.lost_steps))
     plain = digest(fit(make(drop=lost), **options))
-    return {"incidents": described(guard), "state": guarded, "equals_plain": guarded == plain, "warnings": kit.codes(guard, "warning")}
+    return {
+        "incidents": described(guard),
+        "state": guarded,
+        "equals_plain": guarded == plain,
+        "warnings": kit.codes(guard, "warning"),
+    }
 
 
 def healthy():
@@ -208,7 +213,12 @@ def flaky_device():
     guard = NaNGuard()
     state = digest(fit(Flaky(count=24), guard))
     findings = [(finding.code, finding.place) for finding in guard.findings if finding.severity == "warning"]
-    return {"incidents": described(guard), "state": state, "equals_plain": state == digest(fit(Net(count=24))), "warnings": findings}
+    return {
+        "incidents": described(guard),
+        "state": state,
+        "equals_plain": state == digest(fit(Net(count=24))),
+        "warnings": findings,
+    }
 
 
 def remedy():
@@ -230,7 +240,10 @@ def checkpoints():
     saver = ModelCheckpoint(f"{FOLDER}/saved", every_n_train_steps=1, save_top_k=-1)
     fit(Net(), NaNGuard(save_every_n_minutes=1e-9), At([6], damage_one_rank), saver)
     files = [*Path(FOLDER).rglob("*.ckpt")]
-    return {"files": len(files), "finite": all(kit.all_finite(torch.load(f, weights_only=True)["state_dict"]) for f in files)}
+    return {
+        "files": len(files),
+        "finite": all(kit.all_finite(torch.load(f, weights_only=True)["state_dict"]) for f in files),
+    }
 
 
 def stages():
@@ -245,7 +258,11 @@ def stages():
     careless, model = NaNGuard(), Net()
     model.body.requires_grad_(False)
     fit(model, careless, At([3], lambda _, module: module.body.requires_grad_(True)))
-    return {"state": state, "incidents": described(guard), "warnings": [kit.codes(g, "warning") for g in (guard, careless)]}
+    return {
+        "state": state,
+        "incidents": described(guard),
+        "warnings": [kit.codes(g, "warning") for g in (guard, careless)],
+    }
 
 
 def finding_on_one_rank():

@@ -4,6 +4,7 @@ import importlib.util
 import math
 import sys
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import lightning as L
@@ -34,7 +35,7 @@ class Updates(L.Callback):
 
     def late_share(self):
         late = self.sums[-max(2, len(self.sums) // 4) :]
-        return sum(a != b for a, b in zip(late[:-1], late[1:])) / max(1, len(late) - 1)
+        return sum(a != b for a, b in pairwise(late)) / max(1, len(late) - 1)
 
 
 def load(path):

@@ -54,7 +54,13 @@ def test_a_healthy_run_is_bit_identical_and_silent(name, precision, console):
         L.seed_everything(1, verbose=False)
         options = {"max_epochs": 3, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "precision": precision}
         fitted = fit(Model(), data(11), *callbacks, val=data(2), **options)
-        return kit.state(fitted), torch.get_rng_state(), random.random(), np.random.rand(), dict(fitted.callback_metrics)
+        return (
+            kit.state(fitted),
+            torch.get_rng_state(),
+            random.random(),
+            np.random.rand(),
+            dict(fitted.callback_metrics),
+        )
 
     kit.assert_same(run(make(name)), run())
     assert not console()
@@ -65,7 +71,11 @@ def test_pickle_and_deepcopy_before_during_and_after_a_fit(name):
     callback = pickle.loads(pickle.dumps(make(name)))
     copies = []
     fit(Model(), data(8), callback, At([4], lambda _, module: copies.append(pickle.dumps((callback, module)))))
-    assert pickle.loads(pickle.dumps(callback)).state_dict() == copy.deepcopy(callback).state_dict() == callback.state_dict()
+    assert (
+        pickle.loads(pickle.dumps(callback)).state_dict()
+        == copy.deepcopy(callback).state_dict()
+        == callback.state_dict()
+    )
     assert fit(Model(), data(8), pickle.loads(copies[0])[0]).global_step == 8
 
 
@@ -93,7 +103,9 @@ def test_checkpoint_round_trip(name):
     assert saved == first.state_dict() and saved["version"] == 1
     second.load_state_dict(saved)
     assert second.state_dict() == saved
-    assert fit(Model(), data(10), make(name), ckpt_path="saved.ckpt", max_epochs=2, precision="16-mixed").global_step == 20
+    assert (
+        fit(Model(), data(10), make(name), ckpt_path="saved.ckpt", max_epochs=2, precision="16-mixed").global_step == 20
+    )
     with pytest.raises(ValueError, match="format version 2"):
         second.load_state_dict(saved | {"version": 2})
 
@@ -113,7 +125,13 @@ def test_a_second_fit(name):
 
 
 def attached(fitted):
-    owners = [fitted, fitted.strategy, fitted.precision_plugin.scaler, *fitted.optimizers, *fitted.lightning_module.modules()]
+    owners = [
+        fitted,
+        fitted.strategy,
+        fitted.precision_plugin.scaler,
+        *fitted.optimizers,
+        *fitted.lightning_module.modules(),
+    ]
     return (
         [sorted(key for key, value in vars(owner).items() if callable(value)) for owner in owners],
         [len(module._forward_hooks) + len(module._forward_pre_hooks) for module in fitted.lightning_module.modules()],
@@ -174,7 +192,10 @@ def test_the_other_namespace(name, monkeypatch):
 def test_the_guard_adds_the_monitors_that_are_missing():
     own = ng.PrecisionMonitor(every_n_steps=5)
     callbacks = fit(Model(), data(2), ng.NaNGuard(), own).callbacks
-    assert sorted(type(c).__name__ for c in callbacks) == sorted(set(CALLBACKS) - {"ProgressiveResizing"}) and own in callbacks
+    assert (
+        sorted(type(c).__name__ for c in callbacks) == sorted(set(CALLBACKS) - {"ProgressiveResizing"})
+        and own in callbacks
+    )
     assert len(fit(Model(), data(2), ng.NaNGuard(monitors=False)).callbacks) == 1
 
 
@@ -186,7 +207,11 @@ def test_the_guard_adds_the_monitors_that_are_missing():
         ("NaNGuard", {"monitors": "no"}, "`monitors` must be True or False, got 'no'"),
         ("NaNGuard", {"dirpath": 3}, "`dirpath` must be a path or None, got 3"),
         ("NaNGuard", {"dirpath": "nosuch://x"}, "`dirpath` must be a path that fsspec can open"),
-        ("NaNGuard", {"snapshot_every_n_steps": 0}, "`snapshot_every_n_steps` must be a whole number of at least 1, got 0"),
+        (
+            "NaNGuard",
+            {"snapshot_every_n_steps": 0},
+            "`snapshot_every_n_steps` must be a whole number of at least 1, got 0",
+        ),
         ("NaNGuard", {"snapshot_depth": 1.5}, "`snapshot_depth` must be a whole number of at least 1, got 1.5"),
         ("NaNGuard", {"max_lost_share": 20}, "`max_lost_share` must be a number from 0 to 1, got 20"),
         ("NaNGuard", {"max_lost_share": kit.NAN}, "got nan"),
@@ -208,7 +233,9 @@ def test_a_wrong_argument_is_named(name, arguments, message):
 def test_a_wrong_argument_in_yaml_fails_before_training(argument, value, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     with open("config.yaml", "w") as file:
-        file.write(f"trainer:\n  callbacks:\n  - class_path: lightning_nanguard.NaNGuard\n    init_args:\n      {argument}: {value}\n")
+        file.write(
+            f"trainer:\n callbacks:\n - class_path: lightning_nanguard.NaNGuard\n init_args:\n {argument}: {value}\n"
+        )
     with pytest.raises((SystemExit, ValueError)) as raised:
         LightningCLI(Model, args=["--config", "config.yaml"], run=False)
     assert argument in capsys.readouterr().err + str(raised.value)

@@ -33,7 +33,13 @@ class Reads(TorchDispatchMode):
         return counted
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.count += op.__name__.split(".")[0] in ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select")
+        self.count += op.__name__.split(".")[0] in (
+            "_local_scalar_dense",
+            "nonzero",
+            "equal",
+            "is_nonzero",
+            "masked_select",
+        )
         return op(*args, **(kwargs or {}))
 
 
@@ -74,7 +80,14 @@ def test_snapshots_reuse_their_memory_and_share_frozen_parameters():
         module.teacher.weight.data.add_(1e-3)
         for snapshot in Hooks.of(trainer).watch.guard.snapshots.kept:
             own, constants = (store.read() for store in snapshot.stores)
-            seen.append((snapshot.step, own["weight/head.weight"].data_ptr(), id(constants), sorted(own.keys() & constants.keys())))
+            seen.append(
+                (
+                    snapshot.step,
+                    own["weight/head.weight"].data_ptr(),
+                    id(constants),
+                    sorted(own.keys() & constants.keys()),
+                )
+            )
 
     fit(model, data(40), NaNGuard(), At(range(40), look))
     assert len({step for step, *_ in seen}) > 5 and len({address for _, address, *_ in seen}) == 2

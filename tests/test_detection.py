@@ -260,7 +260,8 @@ def test_an_exception_with_a_toggled_optimizer_leaves_all_parameters_trainable()
 
 
 @pytest.mark.parametrize(
-    "error", [KeyError("nan"), RuntimeError("shapes differ"), ValueError("found nan in the file name"), StopAsyncIteration()]
+    "error",
+    [KeyError("nan"), RuntimeError("shapes differ"), ValueError("found nan in the file name"), StopAsyncIteration()],
 )
 def test_any_other_exception_passes_through_even_beside_a_mask(error):
     def function(out):

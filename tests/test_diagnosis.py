@@ -43,7 +43,8 @@ def test_the_report_as_a_whole(console):
         "NaNGuard: non-finite gradient at step 5 (epoch 0, batch 5): singular-gradient\n"
         f"  {kit.__file__}:{line_of(Net.loss, 'sqrt')}, reaching the gradient of body.0.weight\n"
         '      distance = (batch["gate"] * (1 + 0.01 * out.square())).sqrt()\n'
-        "  The forward pass is finite, but sqrt has no finite slope at its input: its backward divides 0.00125 by exactly 0\n"
+        "The forward pass is finite, but sqrt has no finite slope at its input: its backward divides 0.00125 by "
+        "exactly 0\n"
         "  in 1 of its 8 entries.\n"
         "  Samples 3 of the batch (ids 43)\n"
         "  Tested  the same batch again    fails the same way\n"
@@ -71,7 +72,12 @@ def test_the_report_as_a_whole(console):
         (lambda m, out, gate: out[3:4][gate[3:4] > 0].mean(), "forward", "empty-reduction", "mean"),
         (lambda m, out, gate: out[2:4][gate[2:4] > 0].std(), "forward", "empty-reduction", "std"),
         (lambda m, out, gate: (out * gate)[3] / (gate[3] > 0).sum(), "forward", "empty-reduction", "div"),
-        (lambda m, out, gate: out[:, None].masked_fill(gate[:, None] == 0, -INF).softmax(1), "forward", "empty-reduction", "softmax"),
+        (
+            lambda m, out, gate: out[:, None].masked_fill(gate[:, None] == 0, -INF).softmax(1),
+            "forward",
+            "empty-reduction",
+            "softmax",
+        ),
         (lambda m, out, gate: out * (1.0 if gate.all() else NAN), "forward", "bad-constant", "mul"),
         (lambda m, out, gate: torch.acos(1 - gate * out.sigmoid()), "backward", "singular-gradient", "acos"),
         (lambda m, out, gate: (gate * out).abs() ** 0.3, "backward", "singular-gradient", "pow"),
@@ -123,7 +129,8 @@ def second_order(model, out, gate):
 
 
 @pytest.mark.parametrize(
-    "function", [decoys, sliced_from_two_sources, written_into_a_view, checkpointed(True), checkpointed(False), second_order]
+    "function",
+    [decoys, sliced_from_two_sources, written_into_a_view, checkpointed(True), checkpointed(False), second_order],
 )
 def test_the_guilty_line_is_found(function):
     incident = first_incident(function)
@@ -294,9 +301,14 @@ def test_a_recurring_fault_is_diagnosed_once():
 
 
 def test_two_faults_that_look_alike_keep_their_own_causes():
-    guard, batches = NaNGuard(), data(60, dict.fromkeys(range(10, 60, 20), "gradient") | dict.fromkeys((20, 40), "loss"))
+    guard, batches = (
+        NaNGuard(),
+        data(60, dict.fromkeys(range(10, 60, 20), "gradient") | dict.fromkeys((20, 40), "loss")),
+    )
     fit(Custom(lambda m, out, gate: out * (gate / gate) * gate.sqrt()), batches, guard)
-    assert [incident.cause for incident in guard.incidents] == ["division-by-zero", "domain-error"] * 2 + ["division-by-zero"]
+    assert [incident.cause for incident in guard.incidents] == ["division-by-zero", "domain-error"] * 2 + [
+        "division-by-zero"
+    ]
 
 
 def test_folders_and_their_size_are_capped(monkeypatch):
@@ -383,7 +395,11 @@ def test_a_hook_is_replayed_only_if_it_writes_tensors():
             self.head.bias.data.div_(batch["gate"][3])
 
     incident = first_incident(None, model=type("Plain", (Model,), {"loss": lambda s, b: s(b["x"]).mean()})())
-    assert (incident.cause, incident.op, incident.line) == ("corrupt-state", "div", line_of(Model.on_train_batch_end, "div_"))
+    assert (incident.cause, incident.op, incident.line) == (
+        "corrupt-state",
+        "div",
+        line_of(Model.on_train_batch_end, "div_"),
+    )
     assert alerts == list(range(8))
 
 

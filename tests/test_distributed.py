@@ -28,7 +28,16 @@ FAULTS = {  # scenario: step, phase, cause, action
     "exception_in_manual_optimization": (5, "input", "bad-input", "skip"),
     "gathering_loss": (5, "input", "bad-input", "skip"),
 }
-OTHERS = ["healthy", "flaky_device", "remedy", "stop_and_resume", "checkpoints", "stages", "finding_on_one_rank", "cost"]
+OTHERS = [
+    "healthy",
+    "flaky_device",
+    "remedy",
+    "stop_and_resume",
+    "checkpoints",
+    "stages",
+    "finding_on_one_rank",
+    "cost",
+]
 SHARDED = {
     "bad_input": (5, "input", "skip"),
     "bad_gradient": (5, "backward", "skip"),
@@ -91,7 +100,10 @@ def alike(by_rank):
 def check_fault(result, scenario, ranks):
     (incident,) = result["incidents"]
     assert tuple(incident[key] for key in ("step", "phase", "cause", "action")) == FAULTS[scenario]
-    assert (incident["rank"], incident["host"]) == (0 if scenario.endswith("rank_0") else ranks - 1, socket.gethostname())
+    assert (incident["rank"], incident["host"]) == (
+        0 if scenario.endswith("rank_0") else ranks - 1,
+        socket.gethostname(),
+    )
     assert result["equals_plain"] and not result["warnings"]
     assert incident["samples"] == ([3] if incident["phase"] != "state" else None)
 
@@ -109,12 +121,20 @@ class TestDDP:
     def test_rank_1s_diagnosis_is_in_rank_0s_journal(self, ddp):
         (incident,), _ = journal.read(str(ddp.folder / "bad_gradient" / "nanguard" / "journal.jsonl"))
         assert (incident.rank, incident.op, incident.line) == (1, "sqrt", line_of(Net.loss, "sqrt"))
-        assert {path.name for path in Path(ddp.folder, incident.folder).iterdir()} == {"incident.json", "replay.pt", "report.txt"}
+        assert {path.name for path in Path(ddp.folder, incident.folder).iterdir()} == {
+            "incident.json",
+            "replay.pt",
+            "report.txt",
+        }
 
     def test_retries_do_not_hide_a_flaky_device(self, ddp):
         result = alike(ddp("flaky_device"))
-        assert [(i["cause"], i["action"], i["rank"]) for i in result["incidents"]] == [("not-reproduced", "repair", 1)] * 3
-        assert result["equals_plain"] and result["warnings"] == [["suspect-device", f"rank 1 on {socket.gethostname()}"]]
+        assert [(i["cause"], i["action"], i["rank"]) for i in result["incidents"]] == [
+            ("not-reproduced", "repair", 1)
+        ] * 3
+        assert result["equals_plain"] and result["warnings"] == [
+            ["suspect-device", f"rank 1 on {socket.gethostname()}"]
+        ]
 
     def test_a_remedy_acts_on_all_ranks(self, ddp):
         assert [incident["action"] for incident in alike(ddp("remedy"))["incidents"]] == ["skip", "repair"]

@@ -48,7 +48,9 @@ def heavy():
 def test_last_good_loads_and_resumes_after_sigkill(kills):
     moments, cut_short = random.Random(0), 0
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    with subprocess.Popen([sys.executable, "-c", SAVING_FOR_EVER], env=os.environ | {"PYTHONPATH": str(kit.ROOT)}, **options) as server:
+    with subprocess.Popen(
+        [sys.executable, "-c", SAVING_FOR_EVER], env=os.environ | {"PYTHONPATH": str(kit.ROOT)}, **options
+    ) as server:
         for _ in range(kills):
             print(file=server.stdin)
             child = int(server.stdout.readline())
@@ -191,7 +193,9 @@ def test_a_logger_that_raises_costs_one_warning():
     assert sum("NaNGuard" in str(warning.message) for warning in caught) == 1 and sound.values["incidents"][-1] == 1
 
 
-@pytest.mark.parametrize("target", ["diagnosis.causes.judge", "diagnosis.origin.find", "diagnosis.bundle._pack", "reporting.text.report"])
+@pytest.mark.parametrize(
+    "target", ["diagnosis.causes.judge", "diagnosis.origin.find", "diagnosis.bundle._pack", "reporting.text.report"]
+)
 def test_an_error_in_diagnosis_or_reporting_costs_only_the_report(target, monkeypatch):
     monkeypatch.setattr(f"lightning_nanguard.{target}", lambda *args: 1 / 0)
     guard, batches = NaNGuard(), data(12, {5: "gradient"})

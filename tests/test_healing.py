@@ -46,8 +46,15 @@ def test_a_remedy_comes_at_its_level_is_reported_and_leaves_with_the_fit(remedy,
     assert remedy.fix in " ".join(console()[-1].split())
     plain = scoring.run(example, fixed=True).module
     assert run.module.state_dict().keys() == plain.state_dict().keys()
-    assert not [key for module in run.module.modules() for key in ("forward", "backward", "training_step") if key in vars(module)]
-    assert all(group.get("line_search_fn") is None for optimizer in run.trainer.optimizers for group in optimizer.param_groups)
+    assert not [
+        key
+        for module in run.module.modules()
+        for key in ("forward", "backward", "training_step")
+        if key in vars(module)
+    ]
+    assert all(
+        group.get("line_search_fn") is None for optimizer in run.trainer.optimizers for group in optimizer.param_groups
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 3}, {"precision": "16-mixed"}])
@@ -55,7 +62,9 @@ def test_a_retry_equals_a_run_without_the_glitch(options):
     class Model(Custom):
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()
-            return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}]
+            return [optimizer], [
+                {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}
+            ]
 
     def run(at, *callbacks):
         fitted = fit(Model(glitch(at), dropout=0.3), data(12), *callbacks, **options)
@@ -137,11 +146,21 @@ def test_the_float32_module_widens_until_its_output_fits_and_is_kept_across_a_ro
     fitted = fit(model, data(30), guard, At([15], kit.poison), duplicate, precision="16-true")
     assert [incident.action for incident in guard.incidents] == ["skip", "repair", "rollback"]
     assert "runs drop in float32; inference in 16 bits will need that too" in guard.incidents[1].done
-    assert model.drop.amplifier.norm.running_mean.abs().sum() > 0 and model.drop.amplifier.norm.weight.dtype == torch.float16
+    assert (
+        model.drop.amplifier.norm.running_mean.abs().sum() > 0
+        and model.drop.amplifier.norm.weight.dtype == torch.float16
+    )
     assert copies[0].forward.__self__ is copies[0]
 
     fitted.save_checkpoint("saved.ckpt")
-    fit(overflowing(), data(30), resumed := NaNGuard(heal="all"), ckpt_path="saved.ckpt", max_epochs=2, precision="16-true")
+    fit(
+        overflowing(),
+        data(30),
+        resumed := NaNGuard(heal="all"),
+        ckpt_path="saved.ckpt",
+        max_epochs=2,
+        precision="16-true",
+    )
     assert resumed.incidents == guard.incidents
     with pytest.raises(NaNGuardError, match='heal="all"'):
         fit(overflowing(), data(30), NaNGuard(), ckpt_path="saved.ckpt", max_epochs=2, precision="16-true")

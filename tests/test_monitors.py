@@ -148,7 +148,9 @@ def test_the_scaler_monitor_counts_skips_and_tells_warm_up_from_a_stall():
     assert "scheduler-ran-ahead" in codes(monitor, "info") and not codes(monitor, "warning")
 
 
-@pytest.mark.parametrize(("order", "misuse"), [("clip step", True), ("unscale clip step", False), ("raw", True), ("step", False)])
+@pytest.mark.parametrize(
+    ("order", "misuse"), [("clip step", True), ("unscale clip step", False), ("raw", True), ("step", False)]
+)
 def test_a_scaler_that_the_user_drives(order, misuse):
     class Model(Net):
         def training_step(self, batch, batch_idx):
@@ -251,7 +253,9 @@ def spiking(step=30):
 def test_a_spike_is_info_and_changes_nothing():
     guard = NaNGuard()
     kit.assert_same(kit.state(fit(Net(), spiking(), guard)), kit.state(fit(Net(), spiking())))
-    assert [(f.code, f.severity, f.step) for f in guard.findings] == [("loss-spike", "info", 30)] and not guard.incidents
+    assert [(f.code, f.severity, f.step) for f in guard.findings] == [
+        ("loss-spike", "info", 30)
+    ] and not guard.incidents
 
 
 @pytest.mark.parametrize("on_spike", ["skip", "rollback"])
@@ -282,7 +286,7 @@ def test_no_nan_enters_the_statistics_and_they_survive_a_resume():
     fit(Model(), data(30), monitor := DivergenceMonitor()).save_checkpoint("saved.ckpt")
     assert kit.all_finite(monitor.state_dict())
     fit(Model(), spiking(0), resumed := DivergenceMonitor(), ckpt_path="saved.ckpt", max_epochs=2)
-    assert [(finding.code, finding.step) for finding in resumed.findings][0] == ("loss-spike", 30)
+    assert (resumed.findings[0].code, resumed.findings[0].step) == ("loss-spike", 30)
 
 
 def test_a_monitor_that_fails_costs_one_warning(monkeypatch):

@@ -35,7 +35,8 @@ def test_repeats_are_folded_and_a_summary_closes(console):
 
 def test_a_report_starts_on_a_line_of_its_own_beside_the_progress_bar():
     script = (
-        "from lightning.pytorch.callbacks import TQDMProgressBar\nfrom tests import kit\nfrom lightning_nanguard import NaNGuard\n"
+        "from lightning.pytorch.callbacks import TQDMProgressBar\nfrom tests import kit\nfrom lightning_nanguard "
+        "import NaNGuard\n"
         "kit.fit(kit.Net(), kit.data(8, {4: 'input'}), NaNGuard(), TQDMProgressBar(), enable_progress_bar=True)"
     )
     output = kit.python("-c", script, merge=True).stdout
@@ -114,7 +115,9 @@ def test_show(guard, capsys):
 
 
 def test_show_needs_no_torch(guard):
-    script = "import sys\nfrom lightning_nanguard.cli import main\nmain(['show', '.'])\nassert 'torch' not in sys.modules"
+    script = (
+        "import sys\nfrom lightning_nanguard.cli import main\nmain(['show', '.'])\nassert 'torch' not in sys.modules"
+    )
     assert "3 incidents" in kit.python("-c", script).stdout
 
 

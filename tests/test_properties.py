@@ -25,7 +25,9 @@ OPTIMIZERS = [
 DAMAGE = {
     "weight": kit.poison,
     "buffer": lambda _, module: module.body[1].running_var.fill_(INF),
-    "state": lambda trainer, _: [t.fill_(NAN) for s in trainer.optimizers[0].state.values() for t in s.values() if t.ndim],
+    "state": lambda trainer, _: [
+        t.fill_(NAN) for s in trainer.optimizers[0].state.values() for t in s.values() if t.ndim
+    ],
 }
 setups = st.fixed_dictionaries(
     {
@@ -43,7 +45,9 @@ seeded = partial(settings, derandomize=True, deadline=None, database=None, suppr
 @given(setups, st.sampled_from(OPTIMIZERS))
 def test_a_healthy_run_is_untouched(setup, optimizer):
     def run(*callbacks):
-        fitted = kit.fit(kit.Validated(optimizer, dropout=0.2), data(14), *callbacks, val=data(1), max_epochs=2, **setup)
+        fitted = kit.fit(
+            kit.Validated(optimizer, dropout=0.2), data(14), *callbacks, val=data(1), max_epochs=2, **setup
+        )
         return kit.state(fitted), torch.get_rng_state(), dict(fitted.callback_metrics)
 
     kit.assert_same(run(guard := NaNGuard(heal="all")), run())
@@ -54,14 +58,19 @@ def test_a_healthy_run_is_untouched(setup, optimizer):
 @given(
     setups,
     st.sampled_from(OPTIMIZERS),
-    st.dictionaries(st.integers(0, 23), st.sampled_from(["input", "loss", "gradient", *DAMAGE]), min_size=1, max_size=8),
+    st.dictionaries(
+        st.integers(0, 23), st.sampled_from(["input", "loss", "gradient", *DAMAGE]), min_size=1, max_size=8
+    ),
     st.sampled_from(["none", "safe", "all"]),
 )
 def test_no_nan_survives_unseen(setup, optimizer, faults, heal):
     batches = data(24, {step: kind for step, kind in faults.items() if kind not in DAMAGE})
     hooks = [At([step], DAMAGE[kind]) for step, kind in faults.items() if kind in DAMAGE]
     with tempfile.TemporaryDirectory() as folder:
-        guard, saver = NaNGuard(heal=heal, dirpath=folder), ModelCheckpoint(folder, every_n_train_steps=5, save_top_k=-1)
+        guard, saver = (
+            NaNGuard(heal=heal, dirpath=folder),
+            ModelCheckpoint(folder, every_n_train_steps=5, save_top_k=-1),
+        )
         fitted = kit.trainer(*hooks, guard, saver, **setup)
         try:
             fitted.fit(kit.Validated(optimizer), kit.loader(batches), kit.loader(data(1)))

@@ -94,7 +94,9 @@ def test_schedulers_are_not_rewound_and_other_settings_are(kind):
     class Model(Net):
         def configure_optimizers(self):
             optimizer, schedulers = kit.sgd(self.parameters()), torch.optim.lr_scheduler
-            scheduler = schedulers.StepLR(optimizer, 3, 0.5) if kind == "step" else schedulers.OneCycleLR(optimizer, 0.1, 20)
+            scheduler = (
+                schedulers.StepLR(optimizer, 3, 0.5) if kind == "step" else schedulers.OneCycleLR(optimizer, 0.1, 20)
+            )
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     def damage(trainer, module):
@@ -111,7 +113,7 @@ def test_a_diverging_run_goes_back_to_before_the_onset():
     def raise_rate(trainer, module):
         trainer.optimizers[0].param_groups[0]["lr"] = 1.0
 
-    guard = NaNGuard(snapshot_every_n_steps=2)
+    guard = NaNGuard(snapshot_every_n_steps=2, snapshot_depth=4)
     model = Net(lambda parameters: torch.optim.SGD(parameters, lr=0.05), norm=False)
     fit(model, data(150), guard, At([59], raise_rate))
     incident = guard.incidents[0]
@@ -233,7 +235,9 @@ def test_early_stopping_and_plateau_see_no_recovered_nan(monitor):
 
 def test_too_many_lost_steps_stop_the_run_and_it_resumes_with_or_without_the_guard():
     guard, model = NaNGuard(), Net()
-    with pytest.raises(NaNGuardError, match=r"(?s)11 of the last 31 steps.*ckpt_path='.*last-good.ckpt'.*bad-input") as raised:
+    with pytest.raises(
+        NaNGuardError, match=r"(?s)11 of the last 31 steps.*ckpt_path='.*last-good.ckpt'.*bad-input"
+    ) as raised:
         fit(model, data(60, dict.fromkeys(range(20, 60), "input")), guard)
     assert raised.value.incident is guard.incidents[-1] and raised.value.incident.action == "stop"
     copied = pickle.loads(pickle.dumps(raised.value))
@@ -300,7 +304,9 @@ def test_on_incident_is_called_after_recovery_and_its_failure_costs_one_warning(
     assert sum("on_incident" in str(warning.message) for warning in caught) == 1
 
 
-@pytest.mark.parametrize(("minutes", "saver", "written"), [(None, False, True), (None, True, False), (1e-9, True, True)])
+@pytest.mark.parametrize(
+    ("minutes", "saver", "written"), [(None, False, True), (None, True, False), (1e-9, True, True)]
+)
 def test_last_good_is_written_on_a_timer(minutes, saver, written, monkeypatch):
     monkeypatch.setattr("lightning_nanguard.callbacks.protection._SAVE_MINUTES", 1e-9)
     fit(Net(), data(6), NaNGuard(save_every_n_minutes=minutes), *[ModelCheckpoint("theirs")] * saver)

@@ -22,7 +22,9 @@ needs_ema = pytest.mark.skipif(not hasattr(stock, "EMAWeightAveraging"), reason=
 @pytest.mark.parametrize("guard_first", [False, True])
 def test_an_ema_is_rolled_back_with_the_model(guard_first):
     ema, guard = stock.EMAWeightAveraging(decay=0.9), NaNGuard()
-    fitted = fit(Blowing(), data(20), *([guard, ema] if guard_first else [ema, guard]), val=data(1), val_check_interval=7)
+    fitted = fit(
+        Blowing(), data(20), *([guard, ema] if guard_first else [ema, guard]), val=data(1), val_check_interval=7
+    )
     assert brief(guard) == [(10, "optimizer", "rollback")]
     assert kit.all_finite([kit.state(fitted), ema._average_model.state_dict(), dict(fitted.callback_metrics)])
     assert ema._average_model.n_averaged == 20 - guard.incidents[0].lost_steps + 1  # the skipped step is averaged too
@@ -45,7 +47,9 @@ def test_swa_is_no_stage_and_keeps_no_nan():
 
     kit.assert_same(kit.state(run(Net(), guard := NaNGuard())), kit.state(run(Net())))
     assert not guard.findings and not guard.incidents
-    assert kit.all_finite(kit.state(run(Net(), guard, At([19], kit.poison)))) and brief(guard) == [(19, "state", "rollback")]
+    assert kit.all_finite(kit.state(run(Net(), guard, At([19], kit.poison)))) and brief(guard) == [
+        (19, "state", "rollback")
+    ]
 
 
 class Tunable(Net):
@@ -69,7 +73,9 @@ def test_the_tuner_may_diverge_in_peace_and_the_fit_after_it_is_guarded():
     assert [incident.action for incident in guard.incidents] == ["rollback"] and kit.all_finite(kit.state(fitted))
 
 
-@pytest.mark.parametrize("options", [{"fast_dev_run": 6}, {"overfit_batches": 6}, {"barebones": True}, {"profiler": "simple"}])
+@pytest.mark.parametrize(
+    "options", [{"fast_dev_run": 6}, {"overfit_batches": 6}, {"barebones": True}, {"profiler": "simple"}]
+)
 def test_trainer_modes(options):
     guard = NaNGuard()
     assert kit.all_finite(kit.state(fit(Validated(), data(8, {4: "input"}), guard, val=data(1), **options)))
@@ -126,7 +132,9 @@ def test_lazy_scripted_parametrized_and_tied_modules():
     def make():
         model = Net()
         model.body[0] = nn.LazyLinear(8)
-        model.drop = nn.Sequential(torch.jit.script(nn.Linear(8, 8)), nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)))
+        model.drop = nn.Sequential(
+            torch.jit.script(nn.Linear(8, 8)), nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
+        )
         model.drop.extend([nn.Linear(8, 8), tied := nn.Linear(8, 8)])
         tied.weight = model.drop[2].weight
         return model
@@ -153,7 +161,9 @@ def test_a_third_party_optimizer():
     make = lambda: Net(lambda parameters: Adafactor(parameters, lr=0.01, relative_step=False))  # noqa: E731
     guard, batches = NaNGuard(), data(20, {2: "gradient"})
     guarded = kit.state(fit(make(), batches, guard, At([10], kit.poison)))
-    kit.assert_same(guarded, kit.state(fit(make(), kit.without(batches, 2, *range(guard.incidents[1].restored_step, 12)))))
+    kit.assert_same(
+        guarded, kit.state(fit(make(), kit.without(batches, 2, *range(guard.incidents[1].restored_step, 12))))
+    )
 
 
 def test_an_optimizer_without_step_hooks_is_rolled_back_since_it_cannot_be_vetoed():

@@ -76,7 +76,9 @@ def test_base_finetuning_is_a_stage_and_an_incident_soon_after_names_it():
     guard = NaNGuard()
     fit(Net(), data(10), Unfreeze(), guard, At([11], kit.poison), max_epochs=2)
     assert changes(guard)[0][0] == guard.incidents[0].restored_step == 10
-    assert "unfroze 4 parameters, first in body" in guard.incidents[0].evidence["stage"] and not kit.codes(guard, "warning")
+    assert "unfroze 4 parameters, first in body" in guard.incidents[0].evidence["stage"] and not kit.codes(
+        guard, "warning"
+    )
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true", "16-mixed"])
@@ -86,7 +88,9 @@ def test_start_stage_makes_the_whole_change(precision):
     class Model(Net):
         def on_train_epoch_start(self):
             if self.current_epoch == 1:
-                before.update(self.state_dict(keep_vars=False), step=self.optimizers().state[self.head.bias]["step"].item())
+                before.update(
+                    self.state_dict(keep_vars=False), step=self.optimizers().state[self.head.bias]["step"].item()
+                )
                 before.update({name: value.clone() for name, value in self.body.state_dict(prefix="body.").items()})
                 self.drop = nn.Linear(8, 8)
                 start_stage(self.trainer, freeze=["body"])
@@ -95,7 +99,9 @@ def test_start_stage_makes_the_whole_change(precision):
     state = fit(model, data(10), guard, max_epochs=2, precision=precision).optimizers[0].state
     assert (state[model.head.bias]["step"], state[model.drop.bias]["step"]) == (before["step"] + 10, 10)
     assert model.drop.weight.dtype == model.head.weight.dtype and model.body[0].weight.grad is None
-    kit.assert_same(dict(model.body.state_dict(prefix="body.")), {k: v for k, v in before.items() if k.startswith("body.")})
+    kit.assert_same(
+        dict(model.body.state_dict(prefix="body.")), {k: v for k, v in before.items() if k.startswith("body.")}
+    )
     assert [step for step, _ in changes(guard)] == [10] and not kit.codes(guard, "warning")
 
 
@@ -129,7 +135,13 @@ def test_the_warm_up_scales_the_update_only(precision):
 
     model, biases = Linear(lambda parameters: torch.optim.SGD(parameters, lr=1.0)), []
     resizing = ProgressiveResizing(stages=[{"step": 2, "warmup_steps": 4}])
-    fit(model, data(8), resizing, At(range(8), lambda _, module: biases.append(module.head.bias.item())), precision=precision)
+    fit(
+        model,
+        data(8),
+        resizing,
+        At(range(8), lambda _, module: biases.append(module.head.bias.item())),
+        precision=precision,
+    )
     assert (-torch.tensor(biases).diff()).tolist() == pytest.approx([1, 0.25, 0.5, 0.75, 1, 1, 1], abs=1e-5)
 
 
@@ -144,7 +156,12 @@ def test_resuming_inside_a_later_stage_equals_the_unbroken_run(step):
 
 @pytest.mark.parametrize(
     ("shape", "size", "expected"),
-    [((2, 3, 9), 4, (4,)), ((2, 3, 9, 9), (4, 6), (4, 6)), ((2, 1, 5, 6, 7), 3, (3, 3, 3)), ((2, 3, 5, 8, 8), (4, 4), (5, 4, 4))],
+    [
+        ((2, 3, 9), 4, (4,)),
+        ((2, 3, 9, 9), (4, 6), (4, 6)),
+        ((2, 1, 5, 6, 7), 3, (3, 3, 3)),
+        ((2, 3, 5, 8, 8), (4, 4), (5, 4, 4)),
+    ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.uint8])
 def test_fields_are_interpolated_and_masks_keep_their_labels(shape, size, expected, dtype):
@@ -152,7 +169,10 @@ def test_fields_are_interpolated_and_masks_keep_their_labels(shape, size, expect
     batch = {"image": torch.full(shape, 7, dtype=dtype), "target": {"mask": labels}, "label": torch.arange(2)}
     out = resize.batch(batch, size, None, ["target"])
     torch.testing.assert_close(out["image"], torch.full((*shape[:2], *expected), 7, dtype=dtype))
-    assert out["target"]["mask"].shape == (2, *expected) and set(out["target"]["mask"].unique().tolist()) <= {0, 2**40 + 1}
+    assert out["target"]["mask"].shape == (2, *expected) and set(out["target"]["mask"].unique().tolist()) <= {
+        0,
+        2**40 + 1,
+    }
     assert out["label"] is batch["label"] and batch["image"].shape == shape
 
 

@@ -68,7 +68,11 @@ class _Divergence(Listener):
         self._far_above += reading.loss > first + 10 * max(*map(abs, self._first_losses.values()), 0.1)
         severity: Literal["info", "warning"] = "warning" if self._far_above >= _PERSISTS else "info"
         if trend.growth or severity == "warning":
-            said = f"The loss or the gradient norm has been growing since step {trend.onset}; the loss is {reading.loss:.3g}, from {first:.3g} at the stage's start. Lower the learning rate, or clip the gradients."
+            said = (
+                f"The loss or the gradient norm has been growing since step {trend.onset}; the loss is "
+                f"{reading.loss:.3g}, from {first:.3g} at the stage's start. Lower the learning rate, or clip the "
+                "gradients."
+            )
             self.find("sustained-growth", severity, None, said)
 
     def remember(self) -> None:

@@ -62,14 +62,20 @@ class _Scalers(Listener):
         counts["streak"] = previous + 1 if skipped else 0
         name = type(reading.optimizer).__name__
         if reading.scaled and not reading.protected:
-            said = "It is stepped directly, so it gets gradients that are still scaled, and no overflow is skipped. Step it through the scaler: in Lightning, through the object that self.optimizers() gives."
+            said = (
+                "It is stepped directly, so it gets gradients that are still scaled, and no overflow is skipped. "
+                "Step it through the scaler: in Lightning, through the object that self.optimizers() gives."
+            )
             self.find("scaler-misuse", "warning", f"{name} {index}", said)
         if reading.overflow and not reading.vetoed:
             self._count_overflows(reading, counts["overflows"])
         if skipped:
             self._check_streak(reading, counts, f"{name} {index}")
         elif previous >= 3 and reading.scaler and reading.optimizer and self._steps_its_scheduler(reading.optimizer):
-            said = f"Its scheduler has advanced over {counts['skipped']} skipped updates. That matters only if the warm-up is about as short."
+            said = (
+                f"Its scheduler has advanced over {counts['skipped']} skipped updates. That matters only if the "
+                "warm-up is about as short."
+            )
             self.find("scheduler-ran-ahead", "info", f"{name} {index}", said)
         if reading.scale is not None and (skipped or previous or counts["updates"] % _LOG_EVERY == 1):
             self.watch.log(
@@ -103,7 +109,10 @@ class _Scalers(Listener):
         def receive(values: list[float]) -> None:
             was, now, top = values[0], values[1] * factor, values[2] * factor
             if 0 < now < 0.05 * was and top <= _CLIP_THRESHOLD:
-                said = f"Its gradients are clipped while they still carry the loss scale, which left {now / was:.1g} of them. Clip after unscaling: in on_before_optimizer_step, or after scaler.unscale_(optimizer)."
+                said = (
+                    f"Its gradients are clipped while they still carry the loss scale, which left {now / was:.1g} of "
+                    "them. Clip after unscaling: in on_before_optimizer_step, or after scaler.unscale_(optimizer)."
+                )
                 self.find("scaler-misuse", "warning", place, said)
 
         self.watch.gate.request(torch.stack([before, reductions.each_norm(grads, device).norm(), largest]), receive)

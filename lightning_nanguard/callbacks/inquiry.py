@@ -94,7 +94,7 @@ class Inquiry:
         return casebook.repeat(scene, first, incident) if first else incident
 
     def trial(self, scene: Scene, incident: Incident, remedy: Remedy) -> bool | None:
-        """Whether the failed step is finite, and still learns, under a remedy. None if it cannot be told. A collective."""
+        """Whether the failed step is finite and still learns under a remedy; None if unknown. A collective."""
         watch, verdict = self._watch, None
         update = scene.fault.phase == "optimizer"
 

@@ -70,6 +70,6 @@ class Judge:
             fault.evidence["evaluation"], fault.broken = f"{watch.taps.evaluation + 1} of the optimizer's closure", True
             if fault.phase == "state":
                 fault.phase, fault.step = "optimizer", watch.now.index
-        if fault is not None and fault.phase == "state" and window.previous is None and window.steps:
+        if fault is not None and fault.phase == "state" and watch.now.index < watch.first_step:
             fault.evidence["at start"], fault.step = f"of this fit, at step {watch.first_step}", watch.first_step
         return inspection.agree(watch.ranks, fault)

@@ -46,6 +46,9 @@ class Listener:
     def new_layout(self, old: Layout | None) -> None:
         """The first step is about to run, or the first since the model or its optimizers changed."""
 
+    def started(self) -> None:
+        """The state that training begins with has been checked."""
+
     def step_start(self, step: Step) -> None:
         """`training_step` is about to run."""
 

@@ -119,7 +119,10 @@ class _Optimizers(Listener):
             if not label.startswith("frozen "):
                 self.watch.log({label: ratio} if math.isfinite(ratio) else {})
             elif ratio > 0:
-                said = "It is frozen, but has a .grad, so momentum and weight decay still move it. Use zero_grad(set_to_none=True)."
+                said = (
+                    "It is frozen, but has a .grad, so momentum and weight decay still move it. Use "
+                    "zero_grad(set_to_none=True)."
+                )
                 self.find("frozen-parameter-drift", "warning", label.removeprefix("frozen "), said)
 
     def _log_groups(self, optimizer: Optimizer, scale: float | None) -> None:
@@ -145,7 +148,10 @@ class _Optimizers(Listener):
             tag.endswith("state_finite") and not value for tag, value in values.items()
         ):
             for name in reductions.non_finite(self.watch.layout.optimizer_state())[:1]:
-                said = f"Its {name.split(':')[1]} is not finite, so those entries never move again. Clip the gradients, and reset this state."
+                said = (
+                    f"Its {name.split(':')[1]} is not finite, so those entries never move again. Clip the gradients, "
+                    "and reset this state."
+                )
                 self.find("stuck-moment", "warning", name.partition(":")[0], said)
 
     def _stale(self, now: bool) -> None:
@@ -159,7 +165,10 @@ class _Optimizers(Listener):
     def _variances(self, optimizer: Optimizer, now: bool) -> None:
         def receive(flags: list[float]) -> None:
             for name in [name for name, flag in zip(names, flags) if flag][:1]:
-                said = "Centered RMSprop's variance is within rounding of 0 here, and its root turns NaN once it is below. Pass centered=False."
+                said = (
+                    "Centered RMSprop's variance is within rounding of 0 here, and its root turns NaN once it is "
+                    "below. Pass centered=False."
+                )
                 self.find("centered-variance", "warning", name, said)
 
         if not self.has_found("centered-variance") and (thin := rules.thin_variances(optimizer)):
@@ -179,7 +188,10 @@ class _Optimizers(Listener):
         def receive(moved: list[float]) -> None:
             names = [name for name, flag in zip(active, moved[::2]) if flag]
             if names and not any(moved[1::2]):
-                said = f"It is frozen but in training mode, so its running statistics still follow the data ({len(names)} such layers). Call .eval() on it."
+                said = (
+                    "It is frozen but in training mode, so its running statistics still follow the data "
+                    f"({len(names)} such layers). Call .eval() on it."
+                )
                 self.find("frozen-norm-stats", "warning", names[0], said)
 
         if before is not None and before.shape == state.shape:

@@ -117,9 +117,15 @@ class _Precision(Listener):
         if least < _LOW and not self.has_found("low-headroom"):
             name = next(name for name in bits if bits[name] < _LOW)  # the first to run; later ones inherit from it
             dtype = dtypes[name]
-            said = f"Its outputs reach {usable[name]:.5g}, {usable[name] / torch.finfo(dtype).max:.0%} of the largest {tensors.dtype_name(dtype)}"
+            said = (
+                f"Its outputs reach {usable[name]:.5g}, {usable[name] / torch.finfo(dtype).max:.0%} of the largest "
+                f"{tensors.dtype_name(dtype)}"
+            )
             said += f", and double every {1 / fall:.0f} steps" if fall > 0.002 else ""
-            said += f" (precision {self.watch.trainer.precision}). Normalise its inputs, run it in float32, or train in bf16."
+            said += (
+                f"(precision {self.watch.trainer.precision}). Normalise its inputs, run it in float32, or train in "
+                "bf16."
+            )
             self.find("low-headroom", "warning", name, said)
 
     def _underflow(self, names: list[str], values: list[float]) -> None:
@@ -137,7 +143,10 @@ class _Precision(Listener):
             and share >= 0.5
             and 2 * len(lost) >= len(names)
         ):
-            said = f"{share:.0%} of the float16 gradients that are not yet 0 are below 1e-6, and nothing scales the loss. Use precision='16-mixed', which has a GradScaler, or bf16."
+            said = (
+                f"{share:.0%} of the float16 gradients that are not yet 0 are below 1e-6, and nothing scales the "
+                "loss. Use precision='16-mixed', which has a GradScaler, or bf16."
+            )
             self.find("missing-scaler", "warning", lost[-1], said)
 
     def _log_gradients(self, scale: float) -> None:
@@ -162,7 +171,10 @@ class _Precision(Listener):
         compared = {dtype for part, dtype in dtypes.items() if not (autocast and part == "weights")}
         if len(compared) > 1:
             said = ", ".join(f"{part} {tensors.dtype_name(dtype)}" for part, dtype in dtypes.items())
-            said = f"It is called with {said}. Make its initial states with input.new_zeros(...), or cast them to the input's dtype."
+            said = (
+                f"It is called with {said}. Make its initial states with input.new_zeros(...), or cast them to the "
+                "input's dtype."
+            )
             self.find(
                 "dtype-mismatch",
                 "info" if autocast and dtypes.get("weights") not in tensors.HALF else "warning",

@@ -69,6 +69,12 @@ class Protection(Listener):
         self.healer.attach(self.watch.layout)
         self._small = is_small(self.watch.layout)
 
+    def started(self) -> None:
+        """This snapshot serves until a step has shown that the state works, and lazy modules have their weights."""
+        self._stage_due = True
+        if not self.passive:
+            self.snapshots.take(self.watch.layout, self.window.carry, Step(self.watch.first_step, 0, 0, 0), 0, None)
+
     def step_start(self, step: Step) -> None:
         watch = self.watch
         self.healer.before_step(watch.layout)
@@ -186,7 +192,7 @@ class Protection(Listener):
         self.snapshots.clear()
 
     def _snapshot(self, reading: Reading, optimizer: int) -> None:
-        """The weights have just given a finite step and are not yet updated, which makes this the moment to keep them."""
+        """The weights have just given a finite step and are not yet updated: the moment to keep them."""
         watch, first = self.watch, self.window.steps[0]
         if self._stage_due:
             self.snapshots.clear()

@@ -35,9 +35,9 @@ class ProgressiveResizing(Callback):
     """Resizes the training batches, and freezes or unfreezes modules, on a schedule.
 
     Args:
-        stages: A mapping per stage. `epoch` or `step` (in training batches) is its start. `size` is one length for every
-            spatial dimension or a list of 1 to 3; left out it stays as it was, and null turns resizing off. `freeze` and
-            `unfreeze` name modules. `warmup_steps` ramps the learning rate up over that many batches.
+        stages: A mapping per stage. `epoch` or `step` (in training batches) is its start. `size` is one length for
+            every spatial dimension, or a list of 1 to 3; left out it stays as it was, and None turns resizing off.
+            `freeze` and `unfreeze` name modules. `warmup_steps` ramps the learning rate up over that many batches.
         fields: Dotted paths of the batch fields to interpolate. None is the first one with three or more dimensions.
         masks: Paths of the fields to resize by nearest neighbour.
     """

@@ -30,7 +30,7 @@ def start_stage(
 
     Args:
         trainer: The trainer that is fitting.
-        freeze: Names of modules or parameters to freeze. Normalisation layers among them stop updating their statistics.
+        freeze: Names of modules or parameters to freeze. Normalisation layers also stop updating their statistics.
         unfreeze: Names to make trainable, after `freeze` is applied.
         keep_schedule: Whether the new schedulers go on from where the old ones were, instead of starting over.
     """
@@ -71,7 +71,10 @@ class _Stages(Listener):
                     if unknown
                     else "still waits for its gradients"
                 )
-                said = f"The trainable set changed under the old DistributedDataParallel wrapper, which {harm}. Call start_stage(trainer) after the change."
+                said = (
+                    f"The trainable set changed under the old DistributedDataParallel wrapper, which {harm}. Call "
+                    "start_stage(trainer) after the change."
+                )
                 self.find("stale-ddp-wrapper", "warning", common_place(unknown or frozen), said)
 
     def checked(self, reading: Reading) -> None:

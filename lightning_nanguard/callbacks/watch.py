@@ -52,7 +52,7 @@ class Watch:
         self.high = False  # whether the trend found that reading high
         self.recent = deque[Reading](maxlen=5)  # this stage's latest usable readings, before the one being told
         self.before_stage = self.recent  # the same of the stage before
-        self.started = False  # a step has begun
+        self.started = False  # the first batch has come
         self.validated = False  # validation has run since the last check
 
         self._stages, self._stage_changes = Stages(), list[str]()
@@ -155,7 +155,11 @@ class Watch:
             self.validated = False
 
     def batch_start(self, batch_idx: int) -> None:
-        if self.validated:
+        if not self.started:
+            self._refresh_layout()
+            self.settle()
+            self.tell("started")
+        elif self.validated:
             self.settle()
         self.begin(Step(self.now.index + 1, self.trainer.current_epoch, batch_idx, self.trainer.global_step))
 
@@ -237,7 +241,7 @@ class Watch:
                 getattr(module, "reshard", lambda: None)()  # after validation, an FSDP2 root is still gathered
         if self.started and self.layout.is_current():
             return
-        old, self.layout = self.layout if self.started else None, Layout(self.trainer)
+        old, self.layout = self.layout if self._last_epoch is not None else None, Layout(self.trainer)
         self.started = True
         self.gate.plan(self.layout)
         if old is not None and (changes := self._stages.of_layout(old, self.layout, self.now.index)):

@@ -1,4 +1,4 @@
-"""Hazards in how optimizers, schedulers and parameters fit together. Each rule gives (code, severity, place, message)."""
+"""Hazards in how optimizers, schedulers and parameters fit together."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lightning_nanguard import tensors
 from lightning_nanguard.compat import lightning as compat
 from lightning_nanguard.layout import Layout, common_place, parameters_of, state_of
 
-Hazard = tuple[str, Literal["info", "warning"], str | None, str]
+Hazard = tuple[str, Literal["info", "warning"], str | None, str]  # code, severity, place, message
 
 
 def of_structure(layout: Layout) -> Iterator[Hazard]:
@@ -21,17 +21,26 @@ def of_structure(layout: Layout) -> Iterator[Hazard]:
     listed = list(map(compat.raw, layout.trainer.optimizers))
     for scheduler in layout.schedulers:
         if hasattr(scheduler, "optimizer") and compat.raw(scheduler.optimizer) not in listed:
-            said = "It is bound to an optimizer that was replaced, so the one in use keeps its rate. Build a new scheduler with the new optimizer, as start_stage does."
+            said = (
+                "It is bound to an optimizer that was replaced, so the one in use keeps its rate. Build a new "
+                "scheduler with the new optimizer, as start_stage does."
+            )
             yield "stale-scheduler", "warning", type(scheduler).__name__, said
     for optimizer in layout.optimizers:
         if optimizer not in listed:
-            said = "Lightning still steps this optimizer, though it was replaced in trainer.optimizers. Assign a whole new list, or call start_stage."
+            said = (
+                "Lightning still steps this optimizer, though it was replaced in trainer.optimizers. Assign a whole "
+                "new list, or call start_stage."
+            )
             yield "stale-optimizer", "warning", type(optimizer).__name__, said
         for group in optimizer.param_groups:
             eps = group.get("eps")
             half = [p for p in group["params"] if p.dtype == torch.float16 and layout.name(p) in layout.trainable]
             if half and isinstance(eps, float) and eps > 0 and not torch.tensor(eps, dtype=torch.float16):
-                said = f"{type(optimizer).__name__}'s eps={eps:g} is 0 in float16, so a small gradient divides by 0. Pass eps=1e-3 to the optimizer, or train with 16-mixed."
+                said = (
+                    f"{type(optimizer).__name__}'s eps={eps:g} is 0 in float16, so a small gradient divides by 0. "
+                    "Pass eps=1e-3 to the optimizer, or train with 16-mixed."
+                )
                 yield "eps-underflow", "warning", common_place(map(layout.name, half)), said
 
 
@@ -46,7 +55,10 @@ def of_gradients(layout: Layout, optimizer: Optimizer) -> Iterator[Hazard]:
     own = set(map(id, parameters_of(optimizer)))
     orphans = [name for name, p in layout.outsiders.items() if id(p) in own and p.grad is None and p.requires_grad]
     if orphans:
-        said = f"{_count(orphans)} in {type(optimizer).__name__}, but not in the model. Rebuild the optimizer after replacing a module, as start_stage does."
+        said = (
+            f"{_count(orphans)} in {type(optimizer).__name__}, but not in the model. Rebuild the optimizer after "
+            "replacing a module, as start_stage does."
+        )
         yield "orphan-parameter", "warning", orphans[0], said
 
 
@@ -61,7 +73,10 @@ def stale_gradients(layout: Layout) -> dict[str, Tensor]:
 def of_stale_gradients(layout: Layout, names: list[str], finite: bool) -> Hazard:
     """Lightning's own clipping looks at the optimizer's parameters only, so then a finite one does no harm."""
     own_clipping = bool(layout.user_hooks(["configure_gradient_clipping"]))
-    said = f"{_count(names)} frozen, but with a {'' if finite else 'non-finite '}.grad that nothing clears. Clipping over all parameters would take it in. Call zero_grad(set_to_none=True) when you freeze."
+    said = (
+        f"{_count(names)} frozen, but with a {'' if finite else 'non-finite '}.grad that nothing clears. Clipping "
+        "over all parameters would take it in. Call zero_grad(set_to_none=True) when you freeze."
+    )
     return "stale-gradient", "warning" if own_clipping or not finite else "info", common_place(names), said
 
 

@@ -89,11 +89,11 @@ def found_inf(scaler: GradScaler, optimizer: Any) -> list[Tensor] | None:
 
 @private("undoing a batch's change to the loss scale")
 def reset_scaler(scaler: GradScaler, values: list[Tensor]) -> None:
-    """Forget a step that may be unfinished, and take the values of `scaler_tensors`. None means the initial ones."""
+    """Forget a step that may be unfinished, and take these values of `scaler_tensors`, or the initial ones."""
     scaler._per_optimizer_states.clear()
     initial: list[Any] = [scaler._init_scale, scaler._init_growth_tracker]
     for tensor, value in zip(scaler_tensors(scaler), values or initial):
-        tensor.fill_(value)
+        tensor.copy_(torch.as_tensor(value))
 
 
 @private("sharing the scaler's host read")

@@ -58,7 +58,10 @@ def bad_input(e: Evidence) -> Verdict | None:
     if event.source != "input":
         return None
     field = f"The batch field {event.op}" if event.op else "The batch"
-    said = f"{field} holds {'NaN' if event.nan else 'inf'} in {event.count} of {math.prod(event.shape)} entries, and the model uses it."
+    said = (
+        f"{field} holds {'NaN' if event.nan else 'inf'} in {event.count} of {math.prod(event.shape)} entries, and the "
+        "model uses it."
+    )
     return Verdict(
         "bad-input", said, "clean or drop these samples where they are loaded, or mask them before any arithmetic"
     )
@@ -116,7 +119,10 @@ def precision(e: Evidence) -> Verdict | None:
             "precision-underflow", said, f"{where}: call .float() on its input before the sigmoid, clamp or epsilon"
         )
     if e.unscaled:
-        said = f"{e.sentence} The gradients carry a loss scale of {e.scene.fault.scale:g}, and no scaler checks this update."
+        said = (
+            f"{e.sentence} The gradients carry a loss scale of {e.scene.fault.scale:g}, and no scaler checks this "
+            "update."
+        )
         return Verdict(
             "precision-overflow", said, "step this optimizer through the scaler, so that it unscales and skips"
         )

@@ -53,7 +53,7 @@ def explain(scene: Scene, incident: Incident) -> Incident:
             )
 
     then = tensors.finite_range(scene.good.weights[name]) if scene.good and name in scene.good.weights else None
-    if then and 3e4 < max(map(abs, then)):
+    if then and max(map(abs, then)) > 3e4:
         said += f" It had reached {max(map(abs, then)):.5g}, and a cast to float16 makes inf of anything past 65504."
     suspects = hooks + scene.layout.user_hooks(_NEVER_REPLAYED[validation:][:1])
     named = ", ".join(f"{type(owner).__name__}.{hook}" for owner, hook in suspects[:4])

@@ -142,7 +142,10 @@ def _without_origin(scene: Scene, incident: Incident, outcome: Outcome) -> Incid
     fault = scene.fault
     if outcome.failure:
         if fault.inputs and scene.donor:
-            said = f"The batch field {fault.inputs[0]} is non-finite, and was not in the last good batch. No replay has confirmed that it is the cause."
+            said = (
+                f"The batch field {fault.inputs[0]} is non-finite, and was not in the last good batch. No replay has "
+                "confirmed that it is the cause."
+            )
             incident = replace(incident, phase="input", place=fault.inputs[0], explanation=said)
         return partial(incident, outcome.failure)
     if outcome.symptom:
@@ -167,7 +170,8 @@ def _without_origin(scene: Scene, incident: Incident, outcome: Outcome) -> Incid
         evidence = {**incident.evidence, "unfaithful": reasons[0]}
         return replace(incident, cause="not-reproduced", explanation=said, evidence=evidence)
     said = (
-        "The same batch, weights and random numbers give a finite step. That leaves a nondeterministic kernel, a driver, "
+        "The same batch, weights and random numbers give a finite step. That leaves a nondeterministic kernel, a "
+        "driver, "
         "the hardware, or state that a replay cannot rewind, such as a global, a callback or a torch.Generator."
     )
     fix = "if it recurs, run on another device, and try Trainer(deterministic=True)"

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 def replay(folder: str | os.PathLike[str], module: LightningModule) -> Incident:
     """Run the step of a saved incident on `module`, and diagnose it afresh.
 
-    `module` is a new instance of the model, on the device to replay on. It is loaded with the weights, buffers and dtype
-    of the failed step, and keeps them. The cause is `not-reproduced` if the step is finite, as it is after a repair.
+    `module` is a new instance of the model, on the device to replay on. It is loaded with the weights, buffers and
+    dtype of the failed step, and keeps them. The cause is `not-reproduced` if the step is finite, as after a repair.
     """
     path = files.join(os.fspath(folder), bundle.DATA)
     if not files.filesystem(path).exists(path):

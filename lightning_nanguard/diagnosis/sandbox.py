@@ -131,7 +131,7 @@ def _silence(stack: ExitStack, layout: Layout) -> None:
         return None
 
     stack.enter_context(warnings.catch_warnings())
-    warnings.simplefilter("ignore")
+    warnings.filterwarnings("ignore", "(?!NaNGuard)")  # the step has already given its own
     stack.enter_context(torch.compiler.set_stance("force_eager"))  # under a dispatch mode it would stay eager for good
     stack.enter_context(torch.enable_grad())
     stack.enter_context(torch.autocast(layout.device.type, enabled=False))

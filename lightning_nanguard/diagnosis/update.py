@@ -43,7 +43,10 @@ class _Term:
 def bad_rate(scene: Scene, incident: Incident) -> Incident:
     optimizer = scene.layout.optimizers[scene.fault.optimizer or 0]
     scheduler = next((item for item in scene.layout.schedulers if item.optimizer is optimizer), None)
-    said = f"The learning rate of {scene.fault.names[0]} of {type(optimizer).__name__} is {incident.evidence['learning rate']}"
+    said = (
+        f"The learning rate of {scene.fault.names[0]} of {type(optimizer).__name__} is "
+        f"{incident.evidence['learning rate']}"
+    )
     said += (
         f", set by {type(scheduler).__name__} at its step {getattr(scheduler, 'last_epoch', '?')}."
         if scheduler
@@ -160,7 +163,10 @@ def _centered_variance(entry: _Entry) -> _Term | None:
         if square < torch.finfo(square.dtype).tiny
         else "cancellation, from a steady gradient"
     )
-    said = f"It takes the root of square_avg - grad_avg**2, which rounded to {variance:.3g} ({how}); eps is added only after it."
+    said = (
+        f"It takes the root of square_avg - grad_avg**2, which rounded to {variance:.3g} ({how}); eps is added only "
+        "after it."
+    )
     return _Term(
         "centered variance", said, "pass centered=False; a larger eps cannot help, and a larger alpha only delays it"
     )

@@ -55,8 +55,7 @@ class Contents:
             if optimizer not in known:  # built after the snapshot: back to its beginning
                 state_of(optimizer).clear()
         for scaler, names in self.scalers:
-            for tensor, name in zip(pytorch.scaler_tensors(scaler), names):
-                tensors.write(tensor, values[name])
+            pytorch.reset_scaler(scaler, [values[name] for name in names])
 
     def optimizer_state(self, optimizer: Optimizer, values: Mapping[str, Tensor]) -> dict[Any, Any] | None:
         """A copy of one optimizer's saved state."""

@@ -1,4 +1,4 @@
-"""Everything that a run tells its user: console, journal, loggers and dashboard. No failure in here reaches training."""
+"""Everything that a run tells its user: console, journal, loggers and dashboard. No failure here reaches training."""
 
 from __future__ import annotations
 

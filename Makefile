@@ -1,0 +1,35 @@
+PYTHON ?= python3
+PYTEST = -m pytest -q -n 2 $(ARGS)
+
+.PHONY: demo test lint bench test-long test-oldest test-newest
+.PRECIOUS: .venv-%/ready
+
+# One environment per file in requirements/.
+.venv-%/ready: pyproject.toml $(wildcard requirements/*.txt)
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet -r requirements/$*.txt -e .
+	touch $@
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv-dev/ready
+	.venv-dev/bin/python $(PYTEST)
+
+test-long: .venv-dev/ready
+	.venv-dev/bin/python $(PYTEST) -m long
+
+test-oldest test-newest: test-%: .venv-%/ready
+	.venv-$*/bin/python $(PYTEST)
+
+lint: .venv-dev/ready
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+	.venv-dev/bin/lint-imports
+
+bench: .venv-dev/ready
+	.venv-dev/bin/python -m benchmarks.overhead
+	.venv-dev/bin/python -m benchmarks.incidents
+	.venv-dev/bin/python -m benchmarks.snapshots
+	.venv-dev/bin/python -m benchmarks.accuracy

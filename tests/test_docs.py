@@ -1,0 +1,116 @@
+"""The manual's snippets run, and it covers every cause, finding, remedy, argument, field and tag."""
+
+import dataclasses
+import inspect
+import re
+import sys
+
+import lightning as L
+import pytest
+import yaml
+from lightning.pytorch.cli import LightningCLI
+
+import lightning_nanguard as ng
+from lightning_nanguard.recovery.remedies import REMEDIES
+from tests import kit, scoring
+from tests.test_monitors import Recorded
+
+PAGES = {path.name: path.read_text() for path in [kit.ROOT / "README.md", *sorted((kit.ROOT / "docs").glob("*.md"))]}
+SOURCE = "\n".join(path.read_text() for path in (kit.ROOT / "lightning_nanguard").rglob("*.py"))
+CAUSES = set(re.findall(r'(?:Verdict\(\s*|cause=|cause: str = )"([a-z-]+)"', SOURCE))
+FINDINGS = set(
+    re.findall(r'(?:\.find\(\s*|yield \(?\s*|code=|return )"([a-z-]+)",\s+(?:"warning"|"info"|severity)', SOURCE)
+)
+
+
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def sections(page, level):
+    return dict(
+        re.findall(rf"^{level} (.+?)\n(.*?)(?=^#{{2,{len(level)}}} |\Z)", PAGES[page], re.DOTALL | re.MULTILINE)
+    )
+
+
+def first_column(text):
+    return {name for row in re.findall(r"^\| (.+?) \|", text, re.MULTILINE) for name in re.findall("`(.+?)`", row)}
+
+
+def run(code, tmp_path):
+    """From a file, since a diagnosis reads source lines."""
+    (path := tmp_path / "snippet.py").write_text(code)
+    return scoring.load(path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(PAGES[page], "python") and page != "causes.md"])
+def test_python_snippets_run(page, tmp_path):
+    given = "from tests import kit\nmodel, train_loader = kit.Net(), kit.loader(kit.data(8, {4: 'input'}))\n"
+    snippet = run(given + "\n".join(blocks(PAGES[page], "python")), tmp_path)
+    assert snippet.model.trainer.global_step == 8
+
+
+@pytest.mark.parametrize("config", [block for text in PAGES.values() for block in blocks(text, "yaml")])
+def test_yaml_snippets_build_their_callbacks(config, monkeypatch):
+    from tests.test_contract import Model
+
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    config = yaml.safe_load(config)
+    built = {
+        type(c).__name__ for c in LightningCLI(Model, args=config | {"seed_everything": 0}, run=False).trainer.callbacks
+    }
+    assert built >= {entry["class_path"].rpartition(".")[2] for entry in config["trainer"]["callbacks"]}
+
+
+def test_every_cause_has_a_section():
+    assert set(sections("causes.md", "###")) == CAUSES
+
+
+@pytest.mark.parametrize("cause", sorted(CAUSES - {"unknown", "loss-spike"}))
+def test_the_failing_code_has_its_cause_and_the_repaired_code_none(cause, tmp_path):
+    (code,) = blocks(sections("causes.md", "###")[cause], "python")
+    snippet = run(blocks(PAGES["causes.md"], "python")[0] + code, tmp_path)
+    for model, expected in ((snippet.Failing, [cause]), (snippet.Repaired, [])):
+        L.seed_everything(0)
+        guard = ng.NaNGuard(max_lost_share=1, heal="all")
+        try:
+            kit.trainer(guard, **model.trainer_options).fit(model())
+        except ng.NaNGuardError:
+            assert expected
+        assert [incident.cause for incident in guard.incidents[:1]] == expected
+
+
+def test_every_finding_and_remedy_has_a_row():
+    assert first_column(sections("causes.md", "##")["Findings"]) == FINDINGS
+    rows = re.findall(r"\| `(.+?)` \| (safe|all) \|", PAGES["recovery.md"])
+    assert rows == [(remedy.name, remedy.level) for remedy in REMEDIES]
+
+
+@pytest.mark.parametrize("name", ng.__all__)
+def test_every_argument_and_field_is_in_the_reference(name):
+    public, text = getattr(ng, name), sections("reference.md", "##")[name]
+    if dataclasses.is_dataclass(public):
+        assert first_column(text) == {field.name for field in dataclasses.fields(public)}
+    elif name != "NaNGuardError":
+        parameters = inspect.signature(public).parameters.values()
+        defaults = {p.name: "required" if p.default is p.empty else f"`{p.default!r}`" for p in parameters}
+        assert dict(re.findall(r"^\| `(\w+)` \| (.+?) \|", text, re.MULTILINE)) == defaults
+
+
+def test_the_logged_tags_are_those_in_the_table():
+    batches, logger = kit.data(60, {5: "input"}), Recorded()
+    batches[40]["y"] += 5
+    freeze = kit.At([10], lambda _, module: module.body.requires_grad_(False))
+    kit.fit(kit.Net(), batches, ng.NaNGuard(), freeze, precision="16-mixed", logger=logger)
+    logged = {re.sub(r"cause/.*", "cause/<label>", tag) for tag in logger.values} - {"epoch", "loss_step", "loss_epoch"}
+    logged = {tag.replace("/0.0/", "/<optimizer>.<group>/").replace("/0/", "/<optimizer>/") for tag in logged}
+    assert logged == first_column(sections("dashboard.md", "##")["Tags"]) - {"nanguard/"}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    folder = kit.ROOT if page == "README.md" else kit.ROOT / "docs"
+    for target, anchor in re.findall(r"\]\(([^)#]+)(?:#([^)]+))?\)", PAGES[page]):
+        assert (folder / target).exists(), target
+        headings = re.findall(r"^#+ (.+)", (folder / target).read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (target, anchor)

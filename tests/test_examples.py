@@ -1,0 +1,53 @@
+"""The examples run, and show what their docstrings say."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from lightning_nanguard.reporting import journal
+from tests import kit
+
+SHOWS = {
+    "stage_change": "stale-gradient",
+    "gan_fp16": "precision-overflow",
+    "lstm_state_dtype": "dtype-mismatch",
+    "born_in_backward": "singular-gradient",
+    "rmsprop_centered": "optimizer-state",
+}
+
+
+def run(name, monkeypatch, *args):
+    monkeypatch.setattr(sys, "argv", [f"{name}.py", *map(str, args)])
+    names = runpy.run_path(str(kit.ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    (path,) = Path().rglob("journal.jsonl")
+    return names, journal.read(str(path))[0]
+
+
+def test_every_example_is_run_here():
+    assert {path.stem for path in (kit.ROOT / "examples").glob("*.py")} == {*SHOWS, "demo", "progressive_resizing"}
+
+
+@pytest.mark.parametrize("name", SHOWS)
+def test_each_failure_is_named_and_its_run_finishes(name, monkeypatch):
+    names, records = run(name, monkeypatch)
+    causes = {record.cause for record in records if hasattr(record, "cause")}
+    assert causes == {SHOWS[name]} if causes else SHOWS[name] == records[0].code
+    assert kit.all_finite(kit.state(names["trainer"]))
+
+
+def test_the_demo(monkeypatch, capsys):
+    _, records = run("demo", monkeypatch)
+    without, guarded = map(float, re.findall(r"the guard: ([\d.]+)%", capsys.readouterr().out))
+    assert without < 15 and guarded > 90
+    assert (records[0].cause, records[0].sample_ids) == ("division-by-zero", ("scan-1234",))
+
+
+def test_the_progressive_resizing_config(monkeypatch):
+    _, records = run(
+        "progressive_resizing", monkeypatch, "fit", "--config", kit.ROOT / "examples/progressive_resizing.yaml"
+    )
+    assert [record.step for record in records if record.code == "stage-change"] == [57, 114, 171]
+    assert {record.severity for record in records} == {"info"}

@@ -1,0 +1,143 @@
+"""Long runs: a soak with many faults, and healthy models on which the defaults must stay silent."""
+
+import gc
+import random
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.loggers import TensorBoardLogger
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_nanguard import NaNGuard
+from tests import kit
+from tests.kit import At, Net, data
+
+pytestmark = pytest.mark.long
+
+
+def resident_megabytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
+
+
+def test_a_soak_has_flat_memory_and_bounded_disk():
+    draw, steps = random.Random(0), range(25, 50_000, 50)
+    kinds = {
+        step + draw.randrange(20): draw.choices(["input", "loss", "gradient", "weight"], [3, 3, 3, 1])[0]
+        for step in steps
+    }
+    good, bad = data(50), {kind: data(1, {0: kind})[0] for kind in ("input", "loss", "gradient")}
+    batches, memory = [bad.get(kinds.get(step), good[step % 50]) for step in range(50_000)], []
+    damage = At([step for step, kind in kinds.items() if kind == "weight"], kit.poison)
+    measure = At(range(9_999, 50_000, 10_000), lambda *_: memory.append(resident_megabytes()))
+    guard = NaNGuard()
+    fitted = kit.fit(Net(), batches, guard, damage, measure, logger=TensorBoardLogger("logs"))
+    disk = sum(path.stat().st_size for path in Path().rglob("*") if path.is_file()) / 2**20
+    print(f"resident MiB every 10,000 steps: {[round(value, 1) for value in memory]}; disk {disk:.1f} MiB")
+    assert [incident.step for incident in guard.incidents] == sorted(kinds) and kit.all_finite(kit.state(fitted))
+    assert memory[-1] - memory[0] < 8 and disk < 8 and len(list(Path().rglob("incident-*"))) == 4
+
+
+def digits():
+    pixels, labels = load_digits(return_X_y=True)
+    return DataLoader(TensorDataset(torch.tensor(pixels).float() / 8 - 1, torch.tensor(labels)), 32, shuffle=True)
+
+
+class ImageClassifier(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        blocks = [(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU()) for a, b in ((1, 8), (8, 16))]
+        self.net = nn.Sequential(
+            *blocks[0], *blocks[1], nn.MaxPool2d(2), nn.Flatten(), nn.Dropout(0.2), nn.Linear(256, 10)
+        )
+
+    def training_step(self, batch):
+        return F.cross_entropy(self.net(batch[0].view(-1, 1, 8, 8)), batch[1])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
+        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=self.trainer.max_steps)
+        return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+
+class GAN(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.G = nn.Sequential(nn.Linear(16, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, 64), nn.Tanh())
+        self.D = nn.Sequential(nn.Linear(64, 128), nn.LeakyReLU(0.2), nn.Linear(128, 1))
+
+    def training_step(self, batch):
+        real, noise = batch[0], torch.randn(len(batch[0]), 16)
+        losses = (
+            lambda: F.softplus(-self.D(self.G(noise))).mean(),
+            lambda: F.softplus(-self.D(real)).mean() + F.softplus(self.D(self.G(noise).detach())).mean(),
+        )
+        for optimizer, loss in zip(self.optimizers(), losses):
+            self.toggle_optimizer(optimizer)
+            self.manual_backward(loss())
+            optimizer.step()
+            optimizer.zero_grad()
+            self.untoggle_optimizer(optimizer)
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(net.parameters(), 1e-3, betas=(0.5, 0.999)) for net in (self.G, self.D)]
+
+
+def assert_silent(model, loader, steps, console, **options):
+    fitted = kit.trainer(guard := NaNGuard(), max_epochs=-1, max_steps=steps, **options)
+    fitted.fit(model, loader)
+    assert fitted.global_step == steps and not guard.incidents and not console()
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize(("model", "steps"), [(ImageClassifier, 1500), (GAN, 6000)])
+def test_no_warning_on_a_healthy_run(model, steps, precision, console):
+    L.seed_everything(0)
+    assert_silent(model(), digits(), steps, console, precision=precision)
+
+
+@pytest.mark.pretrained
+def test_no_warning_when_fine_tuning_a_pretrained_transformer(console):
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_linear_schedule_with_warmup
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+
+    class FineTuning(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = AutoModelForSequenceClassification.from_pretrained(name).train()
+            self.model.bert.embeddings.requires_grad_(False)
+
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), lr=5e-5)
+            return [optimizer], [
+                {"scheduler": get_linear_schedule_with_warmup(optimizer, 100, 1000), "interval": "step"}
+            ]
+
+    def collate(rows):
+        texts, labels = zip(*rows)
+        return {
+            **tokenizer(list(texts), padding=True, truncation=True, max_length=24, return_tensors="pt"),
+            "labels": torch.tensor(labels),
+        }
+
+    L.seed_everything(0)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    # Is this line of a docstring from torch.nn or from torch.optim?
+    sources = [[str(getattr(package, key).__doc__) for key in package.__all__] for package in (nn, torch.optim)]
+    lines = [
+        sorted({line.strip() for text in texts for line in text.splitlines() if len(line) > 40}) for texts in sources
+    ]
+    rows = [(line, label) for label, own in enumerate(lines) for line in random.sample(own, min(len(own), 400))]
+    assert_silent(
+        FineTuning(), DataLoader(rows, 4, shuffle=True, collate_fn=collate), 1000, console, gradient_clip_val=1.0
+    )
