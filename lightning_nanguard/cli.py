@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_nanguard import files
-from lightning_nanguard.patches import brief
+from lightning_nanguard.failures import brief
 from lightning_nanguard.records import Finding, FormatError, Incident
 from lightning_nanguard.reporting import journal, text
 
@@ -70,8 +70,10 @@ def _describe(records: list[Incident | Finding], full: bool) -> list[str]:
     for record in records:
         if isinstance(record, Finding):
             parts.append(text.finding_text(record))
-        elif record.repeats is None or full:
-            steps = [other.step for other in incidents if other.repeats == record.step and other.cause == record.cause]
+        elif record.repeat_of is None or full:
+            steps = [
+                other.step for other in incidents if other.repeat_of == record.step and other.cause == record.cause
+            ]
             again = f"\n  Again   {text.plural(len(steps), 'time')}, at step {text.listed(steps)}" if steps else ""
             parts.append((text.full_report if full else text.report)(record) + again)
         elif record.action != "skip":

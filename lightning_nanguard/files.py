@@ -11,7 +11,7 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_nanguard.patches import brief
+from lightning_nanguard.failures import brief
 from lightning_nanguard.records import FormatError
 
 

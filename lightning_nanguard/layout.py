@@ -105,6 +105,9 @@ class Layout:
         """Looked up anew each time, since a cast or an assignment replaces a buffer."""
         return {name: buffer for name, table, key in self._buffer_tables if (buffer := _get(table, key)) is not None}
 
+    def state(self) -> dict[str, Tensor]:
+        return self.weights | self.buffers()
+
     def optimizer_state(self) -> dict[str, Tensor]:
         return {
             f"{self.name(parameter)}:{key}" + (f":{index}" if index else ""): value

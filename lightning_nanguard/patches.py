@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import threading
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 _ABSENT = object()
@@ -35,6 +36,31 @@ class Patch:
         self.remove()
 
 
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> Patch:
+    """Have `owner.name(...)` call `wrapper(owner, original, ...)`. A deep copy gets its own; a pickle gets none."""
+    shadowing = vars(owner).get(name)
+
+    @functools.wraps(getattr(type(owner), name))
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(self, shadowing or MethodType(getattr(type(self), name), self), *args, **kwargs)
+
+    return Patch(owner, name, MethodType(method, owner))
+
+
+def override(group: dict[str, Any], key: str, value: Any, undo: ExitStack) -> None:
+    undo.callback(group.__setitem__, key, group[key])
+    group[key] = value
+
+
+def wrap_closure(args: tuple[Any, ...], kwargs: dict[str, Any], wrapper: Callable[..., Any]) -> Any:
+    """What an optimizer's pre-hook returns so that `wrapper(closure, ...)` runs instead. None without a closure."""
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], functools.partial(wrapper, args[1]), *args[2:]), kwargs
+    if kwargs.get("closure") is not None:
+        return args, {**kwargs, "closure": functools.partial(wrapper, kwargs["closure"])}
+    return None
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Hold Ctrl-C and SIGTERM back until the block ends, so that they never find a half-restored model."""
@@ -53,32 +79,3 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
         for pending in received:
             signal.raise_signal(pending)
-
-
-class Failures:
-    """Turns a failure of something that training can do without into one warning."""
-
-    def __init__(self, fallback: Callable[[str], None]) -> None:
-        self._fallback = fallback
-        self._said: set[str] = set()
-
-    def warn(self, topic: str, message: str) -> None:
-        if topic in self._said:
-            return
-        self._said.add(topic)
-        try:
-            warnings.warn(f"NaNGuard: {message}", stacklevel=2)
-        except Warning as raised:  # a filter that turns warnings into errors must not end the run
-            self._fallback(str(raised))
-
-    @contextmanager
-    def contained(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.warn(what, f"{what} failed ({brief(error)}). Training goes on, and stays protected.")
-
-
-def brief(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

@@ -69,7 +69,7 @@ class Incident:
     remedy: str | None = None
     lost_steps: int = 0
     restored_step: int | None = None  # a rollback returned to the state from before this step
-    repeats: int | None = None  # the step of the earlier incident that this one repeats
+    repeat_of: int | None = None  # the step of the earlier incident that this one repeats
     folder: str | None = None
     source: tuple[tuple[int, str], ...] = ()  # the numbered lines around `line`
     path: tuple[Hop, ...] = ()

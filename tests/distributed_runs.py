@@ -22,7 +22,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nanguard import NaNGuard, NaNGuardError, start_stage
-from lightning_nanguard.callbacks.hooks import Hooks
+from lightning_nanguard.watching.hooks import Hooks
 from tests import kit
 from tests.kit import NAN, At, data
 

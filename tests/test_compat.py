@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_nanguard import NaNGuard
 from lightning_nanguard.compat import fallback, lightning, pytorch
-from lightning_nanguard.patches import Failures
+from lightning_nanguard.failures import Failures
 from tests import kit
 from tests.kit import At, Net, data, fit
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nanguard import NaNGuard
-from lightning_nanguard.callbacks.hooks import Hooks
 from lightning_nanguard.patches import Patch
+from lightning_nanguard.watching.hooks import Hooks
 from tests import kit
 from tests.kit import At, Net, data, fit
 from tests.test_detection import Manual

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_nanguard import NaNGuard
-from lightning_nanguard.callbacks.hooks import Hooks
+from lightning_nanguard.watching.hooks import Hooks
 from tests import kit
 from tests.kit import At, Net, data, line_of
 

@@ -295,7 +295,7 @@ def test_a_recurring_fault_is_diagnosed_once():
     calls, guard = [], NaNGuard(max_lost_share=1)
     model = Custom(lambda m, out, gate: calls.append(1) or out / gate)
     fit(model, data(200, dict.fromkeys(range(5, 200, 5), "gradient")), guard)
-    assert [incident.repeats for incident in guard.incidents] == [None] + [5] * 38
+    assert [incident.repeat_of for incident in guard.incidents] == [None] + [5] * 38
     assert {(incident.cause, incident.op) for incident in guard.incidents} == {("division-by-zero", "div")}
     assert len(calls) <= 200 + 12 and len(list(Path("nanguard").glob("incident-*"))) == 1
 

@@ -1,1 +1,1 @@
-"""The public callbacks. They decide when; the packages below them decide what."""
+"""The public callbacks, a file each."""

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import lightning.pytorch as pl
 
 from lightning_nanguard import arguments
-from lightning_nanguard.callbacks.base import Watcher
-from lightning_nanguard.callbacks.listener import Listener
 from lightning_nanguard.steps import Reading
+from lightning_nanguard.watching.listener import Listener
+from lightning_nanguard.watching.watcher import Watcher
 
 if TYPE_CHECKING:
-    from lightning_nanguard.callbacks.watch import Watch
+    from lightning_nanguard.watching.watch import Watch
 
 _PERSISTS = 20  # updates in a row with a loss far above that of the stage's start
 _MOST_REJECTED = 3  # spikes in a row, after which the new level is let through
@@ -32,9 +32,7 @@ class DivergenceMonitor(Watcher):
         self.on_spike = arguments.choice("on_spike", on_spike, ("report", "skip", "rollback"))
 
     def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
-        if self.on_spike != "report" and not any(
-            isinstance(c, Watcher) and hasattr(c, "on_nan") for c in trainer.callbacks
-        ):
+        if self.on_spike != "report" and not any(isinstance(c, Watcher) and c._recovers for c in trainer.callbacks):
             arguments.refuse("on_spike", self.on_spike, "'report' unless NaNGuard is among the callbacks")
         super().setup(trainer, pl_module, stage)
 

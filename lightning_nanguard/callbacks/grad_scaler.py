@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard import reductions, tensors
-from lightning_nanguard.callbacks.base import Watcher
-from lightning_nanguard.callbacks.listener import Listener
 from lightning_nanguard.checks.overflows import FLOOR
 from lightning_nanguard.layout import Layout, parameters_of
 from lightning_nanguard.steps import Reading
+from lightning_nanguard.watching.listener import Listener
+from lightning_nanguard.watching.watcher import Watcher
 
 if TYPE_CHECKING:
-    from lightning_nanguard.callbacks.watch import Watch
+    from lightning_nanguard.watching.watch import Watch
 
 _STALL = 12  # overflows in a row, after the warm-up: the scale has fallen 4096-fold
 _STALL_OF_FAULTS = 5  # skips in a row that no scale could cure

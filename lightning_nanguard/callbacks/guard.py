@@ -8,17 +8,17 @@ from typing import Any, Literal
 import lightning.pytorch as pl
 
 from lightning_nanguard import arguments, files
-from lightning_nanguard.callbacks.base import Watcher
 from lightning_nanguard.callbacks.divergence import DivergenceMonitor
 from lightning_nanguard.callbacks.grad_scaler import GradScalerMonitor
 from lightning_nanguard.callbacks.optimizer import OptimizerMonitor
 from lightning_nanguard.callbacks.precision import PrecisionMonitor
-from lightning_nanguard.callbacks.protection import Protection
 from lightning_nanguard.callbacks.stage import StageMonitor
-from lightning_nanguard.callbacks.watch import Watch
 from lightning_nanguard.compat import lightning as compat
+from lightning_nanguard.guarding.protection import Protection
 from lightning_nanguard.records import Incident
 from lightning_nanguard.recovery.healer import LEVELS
+from lightning_nanguard.watching.watch import Watch
+from lightning_nanguard.watching.watcher import Watcher
 
 _MONITORS = (PrecisionMonitor, GradScalerMonitor, OptimizerMonitor, StageMonitor, DivergenceMonitor)
 
@@ -42,6 +42,8 @@ class NaNGuard(Watcher):
         save_data: Whether an incident's folder gets the batch and the weights that `replay` needs.
         sample_id_field: The dotted path of a batch field with an id per sample, which reports then give.
     """
+
+    _recovers = True
 
     def __init__(
         self,

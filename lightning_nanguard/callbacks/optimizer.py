@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nanguard import arguments, reductions, tensors
-from lightning_nanguard.callbacks.base import Watcher
-from lightning_nanguard.callbacks.listener import Listener
 from lightning_nanguard.checks import optimizers as rules
 from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.layout import Layout, common_place, parameters_of, state_of
 from lightning_nanguard.steps import Fault, Reading
+from lightning_nanguard.watching.listener import Listener
+from lightning_nanguard.watching.watcher import Watcher
 
 if TYPE_CHECKING:
-    from lightning_nanguard.callbacks.watch import Watch
+    from lightning_nanguard.watching.watch import Watch
 
 _EARLY_GAPS = (2, 6)  # between the first samples of a stage
 _CENTERED_EVERY = 10  # steps. Such a variance can go from sound to negative in a few dozen.

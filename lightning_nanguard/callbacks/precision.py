@@ -9,14 +9,14 @@ import torch
 from torchmetrics import MinMetric
 
 from lightning_nanguard import arguments, reductions, tensors
-from lightning_nanguard.callbacks.base import Watcher
-from lightning_nanguard.callbacks.listener import Listener
 from lightning_nanguard.checks import activations
 from lightning_nanguard.checks.activations import Sample
 from lightning_nanguard.steps import Reading, Step
+from lightning_nanguard.watching.listener import Listener
+from lightning_nanguard.watching.watcher import Watcher
 
 if TYPE_CHECKING:
-    from lightning_nanguard.callbacks.watch import Watch
+    from lightning_nanguard.watching.watch import Watch
 
 _LOW = 2.0  # bits of headroom: a quarter of the dtype's maximum
 _CLOSE = 7.0  # bits, below which a falling headroom is sampled often

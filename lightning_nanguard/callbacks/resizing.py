@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +10,12 @@ from typing import Any
 import lightning.pytorch as pl
 from torch.optim import Optimizer
 
-from lightning_nanguard import arguments, resize
-from lightning_nanguard.callbacks.base import Callback
-from lightning_nanguard.callbacks.hooks import Hooks
+from lightning_nanguard import arguments, resize, restage
 from lightning_nanguard.compat import lightning as compat
-from lightning_nanguard.patches import Patch
+from lightning_nanguard.patches import Patch, override, wrap_closure
 from lightning_nanguard.records import FORMAT_VERSION, check_version
-from lightning_nanguard.recovery import restage
-from lightning_nanguard.recovery.remedies.base import override
+from lightning_nanguard.watching.hooks import Hooks
+from lightning_nanguard.watching.watcher import Callback
 
 _KEYS = ("epoch", "step", "size", "freeze", "unfreeze", "warmup_steps")
 
@@ -140,17 +138,15 @@ def _scale_rate(optimizer: Optimizer, factor: float, undo: ExitStack) -> None:
         for group in optimizer.param_groups:
             override(group, "lr", group["lr"] * factor, update)
 
+    def then_scale(closure: Callable[[], Any]) -> Any:
+        result = closure()
+        scale()
+        return result
+
     def before(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure = kwargs.get("closure")
-        if closure is None:
-            return scale()
-
-        def then_scale() -> Any:
-            result = closure()
+        if not (wrapped := wrap_closure(args, kwargs, then_scale)):
             scale()
-            return result
-
-        return args, {**kwargs, "closure": then_scale}
+        return wrapped
 
     undo.callback(optimizer.register_step_pre_hook(before).remove)
     undo.callback(optimizer.register_step_post_hook(lambda *_: update.close()).remove)

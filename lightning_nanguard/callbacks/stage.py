@@ -10,14 +10,13 @@ from typing import Any
 import lightning.pytorch as pl
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_nanguard import arguments
-from lightning_nanguard.callbacks.base import Watcher
-from lightning_nanguard.callbacks.listener import Listener
-from lightning_nanguard.callbacks.watch import Watch
+from lightning_nanguard import arguments, restage
 from lightning_nanguard.layout import Layout, common_place
 from lightning_nanguard.records import Finding
-from lightning_nanguard.recovery import restage
 from lightning_nanguard.steps import Fault, Reading
+from lightning_nanguard.watching.listener import Listener
+from lightning_nanguard.watching.watch import Watch
+from lightning_nanguard.watching.watcher import Watcher
 
 
 def start_stage(

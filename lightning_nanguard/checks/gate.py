@@ -148,7 +148,7 @@ class Gate:
             parts += [part for weights in self._weights.values() for part in weights.probes()]
         if thorough:
             parts += self._optimizer_state.probes(self.layout.optimizer_tensors())
-            named = self.layout.weights | self.layout.buffers()
+            named = self.layout.state()
             masks = [
                 tensors.floats(named[n]) for n, kind in self.baseline.allowed.items() if kind == "inf" and n in named
             ]

@@ -121,7 +121,7 @@ def _between_steps(
     fault = at(now, "weight" if weights else "buffer", "validation" if validated else "state")
     fault.step = now.index + 1 if validated else max(0, window[0].index - 1) if window else max(0, now.index)
     fault.batch_idx, fault.broken = None, True
-    return _listing(fault, weights or buffers, gate.layout.weights | gate.layout.buffers())
+    return _listing(fault, weights or buffers, gate.layout.state())
 
 
 def _in_forward(reading: Reading, window: Sequence[Step], now: Step) -> Fault | None:

@@ -18,7 +18,7 @@ class Baseline:
 
     def learn(self, layout: Layout) -> None:
         """Take what new tensors hold from the start as meant, where a healthy model could hold it."""
-        new = {name: t for name, t in (layout.weights | layout.buffers()).items() if name not in self._known}
+        new = {name: t for name, t in (layout.state()).items() if name not in self._known}
         self._known |= new.keys()
         for name in reductions.non_finite(new):
             tensor = new[name]

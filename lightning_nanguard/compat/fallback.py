@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from lightning_nanguard.patches import Failures, brief
+from lightning_nanguard.failures import Failures, brief
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

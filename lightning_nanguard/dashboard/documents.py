@@ -17,7 +17,7 @@ _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
     "incident": {
         **dict.fromkeys(("cause", "action"), (str,)),
         **dict.fromkeys(("place", "file"), _TEXT),
-        **dict.fromkeys(("repeats", "onset", "lost_steps"), _NUMBER),
+        **dict.fromkeys(("repeat_of", "onset", "lost_steps"), _NUMBER),
         **dict.fromkeys(("samples", "sample_ids", "source", "path", "experiments"), _LIST),
         "step": (int,),
         "evidence": (dict, NoneType),

@@ -87,8 +87,8 @@ def _originals(run: Run) -> dict[str, Document]:
     at_step: dict[tuple[int | None, str], Document] = {}
     originals = {}
     for document in run.of("incident"):
-        repeats, cause = document.data.get("repeats"), document.data["cause"]
-        if repeats is None:
+        first, cause = document.data.get("repeat_of"), document.data["cause"]
+        if first is None:
             at_step[document.data["step"], cause] = document
-        originals[document.id] = at_step.get((repeats, cause), document)
+        originals[document.id] = at_step.get((first, cause), document)
     return originals

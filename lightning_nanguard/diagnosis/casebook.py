@@ -68,7 +68,7 @@ class Casebook:
 
     def add(self, fault: Fault, incident: Incident) -> None:
         first = self._by_signature.get(signature(incident), incident)
-        if incident.repeats is None and len(self._by_signature) < _MOST:
+        if incident.repeat_of is None and len(self._by_signature) < _MOST:
             first = self._by_signature[signature(incident)] = incident
         if len(self._by_look) >= _MOST:
             self._by_look.clear()
@@ -86,7 +86,7 @@ def repeat(scene: Scene, first: Incident, located: Incident | None) -> Incident:
         evidence["assumed"] = "it looks like the earlier fault, and was not replayed"
     shared = {name: getattr(first, name) for name in _SHARED}
     slim: dict[str, Any] = {"source": (), "path": (), "experiments": (), "explanation": None}
-    incident = replace(incident, repeats=first.step, evidence=evidence, **shared | slim)
+    incident = replace(incident, repeat_of=first.step, evidence=evidence, **shared | slim)
     if first.phase == "input" and scene.steps:
         return with_samples(scene, incident, samples.in_field(scene.steps[-1].batch, first.place or ""))
     return incident

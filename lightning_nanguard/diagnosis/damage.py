@@ -65,7 +65,7 @@ def _replayed(scene: Scene, owner: Any, hook: str) -> origin.Origin | None:
     """Run one hook on the present state, with its damaged entries taken from the last good one."""
     if not scene.steps or scene.steps[0].args is None or not scene.good or not _writes_tensors(owner, hook):
         return None
-    step, named = scene.steps[0], scene.layout.weights | scene.layout.buffers()
+    step, named = scene.steps[0], scene.layout.state()
     healed = {name: _healed(named[name], scene.good.weights.get(name)) for name in scene.fault.names}
     later = hook == "on_train_batch_start"
     batch = batches.clone(scene.steps[-1 if later else 0].batch)

@@ -17,8 +17,9 @@ from lightning_nanguard.diagnosis.mode import Abort, ReplayMode
 from lightning_nanguard.diagnosis.sandbox import sandbox, stand_in_collectives
 from lightning_nanguard.diagnosis.scene import Scene
 from lightning_nanguard.diagnosis.trace import Event, Tracer
+from lightning_nanguard.failures import brief
 from lightning_nanguard.layout import parameters_of
-from lightning_nanguard.patches import Patch, brief
+from lightning_nanguard.patches import Patch
 from lightning_nanguard.steps import Step
 
 _RECAST: dict[torch.dtype | None, dict[torch.dtype, torch.dtype]] = {

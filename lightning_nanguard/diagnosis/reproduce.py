@@ -17,8 +17,8 @@ from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.diagnosis import bundle
 from lightning_nanguard.diagnosis.diagnose import diagnose
 from lightning_nanguard.diagnosis.scene import Scene
+from lightning_nanguard.failures import brief
 from lightning_nanguard.layout import Layout
-from lightning_nanguard.patches import brief
 from lightning_nanguard.records import FormatError, Incident, check_version
 from lightning_nanguard.steps import Fault, History, LastGood, RandomState, Step
 

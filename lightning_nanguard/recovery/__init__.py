@@ -1,1 +1,1 @@
-"""Snapshots, the recovery ladder, remedies and stage changes."""
+"""Snapshots, the recovery ladder and the remedies."""

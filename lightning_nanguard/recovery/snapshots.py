@@ -14,8 +14,9 @@ from torch import Tensor
 
 from lightning_nanguard import files
 from lightning_nanguard.carry import Carry
+from lightning_nanguard.failures import Failures, brief
 from lightning_nanguard.layout import Layout
-from lightning_nanguard.patches import Failures, brief, uninterrupted
+from lightning_nanguard.patches import uninterrupted
 from lightning_nanguard.ranks import Ranks
 from lightning_nanguard.recovery import contents, storage
 from lightning_nanguard.recovery.storage import DiskStore, MemoryStore

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from lightning_nanguard import files
 from lightning_nanguard.compat import lightning as compat
-from lightning_nanguard.patches import Failures
+from lightning_nanguard.failures import Failures
 from lightning_nanguard.records import Finding, Incident
 from lightning_nanguard.reporting import events, journal, text
 
@@ -50,11 +50,11 @@ class Output:
 
     def incident(self, incident: Incident, now: int) -> None:
         with self.failures.contained("a report"):
-            if incident.repeats is None:
+            if incident.repeat_of is None:
                 self.say(text.report(incident))
             else:
-                self._repeats[incident.repeats] += 1
-                count = self._repeats[incident.repeats] + 1
+                self._repeats[incident.repeat_of] += 1
+                count = self._repeats[incident.repeat_of] + 1
                 if incident.action != "skip" or count == 2 or str(count).rstrip("0") == "1":  # 2, 10, 100, ...
                     self.say(text.repeat_line(incident, count))
             self._store(incident, f"incident/{incident.step:06d}-{incident.cause}", text.full_report(incident), now)

@@ -82,7 +82,7 @@ HEADROOM = Finding(
 
 def repeat(incident, step, **changes):
     slim = {"source": (), "path": (), "experiments": (), "samples": None, "sample_ids": None, "folder": None}
-    return replace(incident, step=step, batch_idx=step, repeats=incident.step, **slim | changes)
+    return replace(incident, step=step, batch_idx=step, repeat_of=incident.step, **slim | changes)
 
 
 class Log:

@@ -57,7 +57,7 @@ def test_what_is_not_a_document_is_damaged(text):
     [
         ("incident", SQRT.to_dict() | {"step": None}),
         ("incident", SQRT.to_dict() | {"path": [None]}),
-        ("incident", SQRT.to_dict() | {"repeats": []}),
+        ("incident", SQRT.to_dict() | {"repeat_of": []}),
         ("finding", STAGE.to_dict() | {"message": 3}),
         ("status", STATUS | {"causes": {"overflow": "many"}}),
         ("layers", {"measure": "headroom", "step": 0, "names": ["a"], "values": ["1"]}),
@@ -95,7 +95,7 @@ def test_the_verdict_counts_incidents_that_came_after_the_last_status():
 
 
 def test_a_repeat_whose_original_is_missing_stands_alone():
-    run = Run("run", [document("incident", replace(SQRT, repeats=3).to_dict())], {})
+    run = Run("run", [document("incident", replace(SQRT, repeat_of=3).to_dict())], {})
     assert views.overview(run)["incidents"][0]["group"] == "tag@0"
     assert views.incident(run, "tag@0")["borrowed"] is False
 

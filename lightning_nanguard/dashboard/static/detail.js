@@ -65,7 +65,7 @@ function incidentBody(incident) {
   const { done, remedy, advice } = incident;
   return [
     h("p.muted", circumstances(incident)),
-    incident.borrowed && h("p.muted", `A repeat: the diagnosis below is that of step ${whole(incident.repeats)}.`),
+    incident.borrowed && h("p.muted", `A repeat: the diagnosis below is that of step ${whole(incident.repeat_of)}.`),
     incident.explanation && h("p.explanation", incident.explanation),
     source(incident),
     h(

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from types import MethodType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_nanguard.layout import Layout
-from lightning_nanguard.patches import Patch
 from lightning_nanguard.records import Incident
 from lightning_nanguard.steps import Fault, History
 
@@ -76,19 +73,3 @@ def widening(place: str, layout: Layout) -> Iterator[str]:
             yield place
         place = place.rpartition(".")[0]
     yield ""
-
-
-def wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> Patch:
-    """Have `module.name(...)` call `wrapper(module, original, ...)`. A deep copy gets its own; a pickle gets none."""
-    shadowing = vars(module).get(name)
-
-    @functools.wraps(getattr(type(module), name))
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(self, shadowing or MethodType(getattr(type(self), name), self), *args, **kwargs)
-
-    return Patch(module, name, MethodType(method, module))
-
-
-def override(group: dict[str, Any], key: str, value: Any, undo: ExitStack) -> None:
-    undo.callback(group.__setitem__, key, group[key])
-    group[key] = value

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from lightning_nanguard import batches, tensors
 from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.layout import Layout
-from lightning_nanguard.recovery.remedies.base import Case, Remedy, widening, wrap_method
+from lightning_nanguard.patches import wrap_method
+from lightning_nanguard.recovery.remedies.base import Case, Remedy, widening
 
 
 @dataclass

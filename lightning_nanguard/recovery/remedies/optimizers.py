@@ -11,7 +11,8 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_nanguard.layout import Layout, state_of
-from lightning_nanguard.recovery.remedies.base import Case, Remedy, override
+from lightning_nanguard.patches import override
+from lightning_nanguard.recovery.remedies.base import Case, Remedy
 
 _CUT = 0.3
 _DEEPEST_CUT = 1e-3  # a run that needs less than this share of its rate has another problem

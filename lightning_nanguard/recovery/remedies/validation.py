@@ -36,7 +36,7 @@ class ShieldFromValidation(Remedy):
 
     def around_validation(self, layout: Layout, undo: ExitStack) -> None:
         def chosen() -> dict[str, Tensor]:
-            named = layout.weights | layout.buffers()
+            named = layout.state()
             return {name: named[name] for name in self.names if name in named}
 
         def put_back() -> None:

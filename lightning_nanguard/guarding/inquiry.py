@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from torch.optim import Optimizer
 
 from lightning_nanguard import batches
-from lightning_nanguard.callbacks.window import Window
 from lightning_nanguard.compat import lightning as compat
 from lightning_nanguard.diagnosis import bundle, casebook, diagnose
 from lightning_nanguard.diagnosis.casebook import Casebook
 from lightning_nanguard.diagnosis.replay import Change, replay
 from lightning_nanguard.diagnosis.scene import Scene
-from lightning_nanguard.patches import brief
+from lightning_nanguard.failures import brief
+from lightning_nanguard.guarding.window import Window
 from lightning_nanguard.records import Incident
 from lightning_nanguard.recovery.remedies.base import Remedy
 from lightning_nanguard.recovery.snapshots import Snapshots
@@ -26,7 +26,7 @@ from lightning_nanguard.steps import Fault, History, LastGood
 
 if TYPE_CHECKING:
     from lightning_nanguard.callbacks.guard import NaNGuard
-    from lightning_nanguard.callbacks.watch import Watch
+    from lightning_nanguard.watching.watch import Watch
 
 
 class Inquiry:
@@ -65,7 +65,7 @@ class Inquiry:
         answers = {rank: answer for rank, answer in enumerate(ranks.gather(found)) if answer is not None}
         best = next((rank for rank, answer in answers.items() if answer.op or answer.phase == "input"), fault.rank)
         incident = answers[best]
-        if incident.repeats is None:
+        if incident.repeat_of is None:
             incident = ranks.gather(self._saved(scene, incident) if ranks.rank == best else incident)[best]
         self.casebook.add(fault, incident)
         return incident
@@ -119,7 +119,7 @@ class Inquiry:
         return next((answer for answer in watch.ranks.gather(verdict) if answer is not None), None)
 
     def write_report(self, incident: Incident) -> None:
-        if incident.folder and incident.repeats is None and self._watch.ranks.rank == (incident.rank or 0):
+        if incident.folder and incident.repeat_of is None and self._watch.ranks.rank == (incident.rank or 0):
             with self._watch.output.writing():
                 bundle.write_report(incident.folder, incident, text.full_report(incident))
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from lightning_nanguard.callbacks.window import Window
 from lightning_nanguard.checks import inspection
 from lightning_nanguard.checks.overflows import Overflows, Streak
+from lightning_nanguard.guarding.window import Window
 from lightning_nanguard.steps import Fault, Reading
 
 if TYPE_CHECKING:
-    from lightning_nanguard.callbacks.watch import Watch
+    from lightning_nanguard.watching.watch import Watch
 
 
 class Judge:

@@ -14,9 +14,6 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_nanguard import batches
-from lightning_nanguard.callbacks.base import Watcher
-from lightning_nanguard.callbacks.listener import EVENTS, STEP_EVENTS, Listener
-from lightning_nanguard.callbacks.taps import Taps
 from lightning_nanguard.checks.gate import Gate
 from lightning_nanguard.checks.stages import Stages
 from lightning_nanguard.checks.trend import Trend
@@ -27,9 +24,12 @@ from lightning_nanguard.ranks import Ranks
 from lightning_nanguard.records import Finding, keep_capped
 from lightning_nanguard.reporting.output import Output
 from lightning_nanguard.steps import Reading, Step
+from lightning_nanguard.watching.listener import EVENTS, STEP_EVENTS, Listener
+from lightning_nanguard.watching.taps import Taps
+from lightning_nanguard.watching.watcher import Watcher
 
 if TYPE_CHECKING:
-    from lightning_nanguard.callbacks.protection import Protection
+    from lightning_nanguard.guarding.protection import Protection
 
 _LEAD_UP = 10
 _TURNS = 4  # updates of one optimizer in a batch that get statistics of their own

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from lightning_nanguard import batches
-from lightning_nanguard.callbacks.window import Window
 from lightning_nanguard.compat import lightning as compat
-from lightning_nanguard.recovery.remedies.base import override
+from lightning_nanguard.guarding.window import Window
+from lightning_nanguard.patches import override
 from lightning_nanguard.steps import Fault, RandomState, Step
 
 if TYPE_CHECKING:
-    from lightning_nanguard.callbacks.watch import Watch
+    from lightning_nanguard.watching.watch import Watch
 
 
 def is_possible(watch: Watch, window: Window, fault: Fault) -> bool:

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from lightning_nanguard.compat import lightning, pytorch
 from lightning_nanguard.layout import Layout, parameters_of
-from lightning_nanguard.patches import Patch
+from lightning_nanguard.patches import Patch, wrap_closure
 from lightning_nanguard.steps import Reading
 
 Check = Callable[[Optimizer, GradScaler | None, Any], Reading | None]
@@ -130,14 +130,9 @@ class Taps:
     def _pre_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.armed:
             return None
-        positional = len(args) > 1 and callable(args[1])
-        closure = args[1] if positional else kwargs.get("closure")
-        if closure is None:
-            self._gradients_ready(optimizer)
-            return None
         calls = 0
 
-        def evaluate(*inner_args: Any, **inner_kwargs: Any) -> Any:
+        def evaluate(closure: Callable[..., Any], /, *inner_args: Any, **inner_kwargs: Any) -> Any:
             nonlocal calls
             self.evaluation, calls = calls, calls + 1
             try:
@@ -147,7 +142,9 @@ class Taps:
                 self.evaluation = 0
             return result
 
-        return ((args[0], evaluate, *args[2:]), kwargs) if positional else (args, {**kwargs, "closure": evaluate})
+        if not (wrapped := wrap_closure(args, kwargs, evaluate)):
+            self._gradients_ready(optimizer)
+        return wrapped
 
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         if self.layout is None:

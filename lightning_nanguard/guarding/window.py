@@ -9,8 +9,8 @@ from torch import Tensor
 from lightning_nanguard import batches
 from lightning_nanguard.carry import Carry
 from lightning_nanguard.compat import pytorch as compat
+from lightning_nanguard.failures import brief
 from lightning_nanguard.layout import Layout
-from lightning_nanguard.patches import brief
 from lightning_nanguard.steps import RandomState, Step
 
 _LONGEST = 64  # batches of one accumulation window that are kept

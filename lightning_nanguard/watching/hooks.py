@@ -9,9 +9,9 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanguard.callbacks.base import Callback, Watcher
-from lightning_nanguard.callbacks.watch import Watch
 from lightning_nanguard.compat import lightning as compat
+from lightning_nanguard.watching.watch import Watch
+from lightning_nanguard.watching.watcher import Callback, Watcher
 
 
 class Hooks(Callback):

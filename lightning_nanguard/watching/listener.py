@@ -9,7 +9,7 @@ from lightning_nanguard.records import Finding
 from lightning_nanguard.steps import Fault, Reading, Step
 
 if TYPE_CHECKING:
-    from lightning_nanguard.callbacks.watch import Watch
+    from lightning_nanguard.watching.watch import Watch
 
 _MOST_PER_CODE = 5  # places named for one kind of hazard
 

@@ -14,7 +14,7 @@ from lightning_nanguard.reporting import text
 
 if TYPE_CHECKING:
     from lightning_nanguard.callbacks.guard import NaNGuard
-    from lightning_nanguard.callbacks.listener import Listener
+    from lightning_nanguard.watching.listener import Listener
 
 
 class Account:
@@ -40,7 +40,7 @@ class Account:
             self._listener.find("suspect-device", "warning", f"rank {incident.rank} on {incident.host}", suspicion)
         self.log()
         watch.flush_scalars()
-        if incident.repeats is None:
+        if incident.repeat_of is None:
             watch.output.flush()
         with watch.output.failures.contained("on_incident"):
             self._guard.on_incident(watch.trainer, incident)
@@ -67,7 +67,9 @@ class Account:
 
     def error(self, incident: Incident, reason: str, way_on: str, better: Remedy | None = None) -> NaNGuardError:
         self.state = "stopped"
-        originals = (kept for kept in self._guard._incidents if kept.repeats is None and kept.step == incident.repeats)
+        originals = (
+            kept for kept in self._guard._incidents if kept.repeat_of is None and kept.step == incident.repeat_of
+        )
         lines = [f"NaNGuard stopped the run at step {self._watch.now.index}: {reason}.", way_on]
         if better:
             lines.append(f'NaNGuard(heal="{better.level}") has a remedy for this: it {better.change}.')

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 
-from lightning_nanguard.callbacks.listener import Listener
 from lightning_nanguard.compat import lightning as compat
 from lightning_nanguard.patches import Patch
 from lightning_nanguard.records import FORMAT_VERSION, Finding, check_version
+from lightning_nanguard.watching.listener import Listener
 
 if TYPE_CHECKING:
-    from lightning_nanguard.callbacks.watch import Watch
+    from lightning_nanguard.watching.watch import Watch
 
     Callback = pl.Callback
 else:
@@ -46,6 +46,8 @@ _PER_STEP_HOOKS = (
 class Watcher(Callback):
     """A callback whose work is done by a listener on the trainer's one `Watch`."""
 
+    _recovers = False
+
     def __init__(self) -> None:
         self._findings: list[Finding] = []
         self._memory: dict[str, Any] = {}
@@ -60,7 +62,7 @@ class Watcher(Callback):
         return list(self._findings)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        from lightning_nanguard.callbacks.hooks import Hooks  # which needs this module
+        from lightning_nanguard.watching.hooks import Hooks  # which needs this module
 
         if stage == "fit":
             self._receive()

@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard import batches
-from lightning_nanguard.callbacks.window import Window
 from lightning_nanguard.checks import exceptions, inspection
 from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.diagnosis.replay import replay
 from lightning_nanguard.diagnosis.scene import Scene
-from lightning_nanguard.patches import Patch, brief
+from lightning_nanguard.failures import brief
+from lightning_nanguard.guarding.window import Window
+from lightning_nanguard.patches import Patch
 
 if TYPE_CHECKING:
-    from lightning_nanguard.callbacks.watch import Watch
+    from lightning_nanguard.watching.watch import Watch
 
 _SECONDS = 60  # for the replay that decides whether an exception is ours
 

@@ -7,11 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from lightning_nanguard import reductions
-from lightning_nanguard.callbacks import rerun
-from lightning_nanguard.callbacks.inquiry import Inquiry
 from lightning_nanguard.checks import inspection
 from lightning_nanguard.diagnosis.casebook import signature
-from lightning_nanguard.patches import brief, uninterrupted
+from lightning_nanguard.failures import brief
+from lightning_nanguard.guarding import rerun
+from lightning_nanguard.guarding.inquiry import Inquiry
+from lightning_nanguard.patches import uninterrupted
 from lightning_nanguard.records import Incident
 from lightning_nanguard.recovery import checkpoint
 from lightning_nanguard.recovery.healer import Trial
@@ -23,7 +24,7 @@ from lightning_nanguard.steps import Fault, History
 
 if TYPE_CHECKING:
     from lightning_nanguard.callbacks.guard import NaNGuard
-    from lightning_nanguard.callbacks.protection import Protection
+    from lightning_nanguard.guarding.protection import Protection
 
 
 @dataclass
@@ -119,7 +120,7 @@ class Response:
         watch, fault, healer, ladder = self._watch, case.fault, self._protection.healer, self._protection.ladder
         plan = _Plan(Rung("skip"), self._window.length + fault.skipped_before)
         if self._guard.on_nan == "recover":
-            recurred = case.incident.repeats is not None or fault.skipped_before > 0
+            recurred = case.incident.repeat_of is not None or fault.skipped_before > 0
             plan.remedies = healer.choose(case, recurred, trial)
             plan.withdrawn = healer.review(repr(signature(case.incident)), watch.now.index)
         if plan.retries:
@@ -174,7 +175,7 @@ class Response:
 
     def _damaged(self) -> bool:
         layout = self._watch.layout
-        model = self._watch.gate.baseline.damaged(layout, layout.weights | layout.buffers())
+        model = self._watch.gate.baseline.damaged(layout, layout.state())
         return bool(model or reductions.non_finite(layout.optimizer_state()))
 
 

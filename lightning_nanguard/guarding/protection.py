@@ -8,25 +8,25 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from lightning_nanguard.callbacks.account import Account
-from lightning_nanguard.callbacks.judge import Judge
-from lightning_nanguard.callbacks.listener import Listener
-from lightning_nanguard.callbacks.response import Response
-from lightning_nanguard.callbacks.results import Results
-from lightning_nanguard.callbacks.survival import Survival
-from lightning_nanguard.callbacks.window import Window
 from lightning_nanguard.carry import Carry
 from lightning_nanguard.checks.history import Recorder
+from lightning_nanguard.guarding.account import Account
+from lightning_nanguard.guarding.judge import Judge
+from lightning_nanguard.guarding.response import Response
+from lightning_nanguard.guarding.results import Results
+from lightning_nanguard.guarding.survival import Survival
+from lightning_nanguard.guarding.window import Window
 from lightning_nanguard.layout import Layout, parameters_of
 from lightning_nanguard.patches import Patch
 from lightning_nanguard.recovery.healer import Healer
 from lightning_nanguard.recovery.ladder import Ladder
 from lightning_nanguard.recovery.snapshots import Snapshots, is_small
 from lightning_nanguard.steps import Fault, Reading, Step
+from lightning_nanguard.watching.listener import Listener
 
 if TYPE_CHECKING:
     from lightning_nanguard.callbacks.guard import NaNGuard
-    from lightning_nanguard.callbacks.watch import Watch
+    from lightning_nanguard.watching.watch import Watch
 
 _SAVE_MINUTES = 30.0
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard import reductions
-from lightning_nanguard.callbacks.window import Window
 from lightning_nanguard.compat import lightning as compat
+from lightning_nanguard.guarding.window import Window
 from lightning_nanguard.patches import Patch
 
 if TYPE_CHECKING:
-    from lightning_nanguard.callbacks.watch import Watch
+    from lightning_nanguard.watching.watch import Watch
 
 
 class Results:
@@ -45,7 +45,7 @@ class Results:
         watch, layout = self._watch, self._watch.layout
         if watch.ranks.sharded or not reductions.non_finite(watch.trainer.callback_metrics):
             return
-        if watch.gate.baseline.damaged(layout, layout.weights | layout.buffers(), between_steps=True):
+        if watch.gate.baseline.damaged(layout, layout.state(), between_steps=True):
             compat.replace_bad_results(watch.trainer, lambda name: self._before_validation.get(name, self._worst(name)))
 
     def _worst(self, name: str) -> Tensor:

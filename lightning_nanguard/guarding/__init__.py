@@ -1,0 +1,1 @@
+"""The guard during a fit: keep, check, agree, and then diagnose, recover, report."""
