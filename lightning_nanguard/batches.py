@@ -14,7 +14,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 _ATOMS = (str, bytes, int, float, bool, type(None))
 _LEAVES = frozenset((Tensor, *_ATOMS))
+_CONTAINERS = (list, tuple, Mapping)
 _DEEPEST = 8
+_LONGEST = 4096  # items. A longer container inside an object is a dataset or a vocabulary that rides along.
 
 
 def children(value: Any) -> list[tuple[Any, Any]] | None:
@@ -57,38 +59,40 @@ def rebuild(value: Any, items: list[tuple[Any, Any]]) -> Any:
     return result
 
 
-def map_tensors(
-    value: Any, function: Callable[[str, Tensor], Any], path: str = "", depth: int = 0, objects: bool = True
-) -> Any:
+def map_tensors(value: Any, function: Callable[[str, Tensor], Any], objects: bool = True) -> Any:
     """A copy of the containers, with `function(dotted path, tensor)` in place of each tensor.
 
     Without `objects`, anything but tuples, lists and mappings keeps its identity, as a cache that is filled must.
     """
-    if isinstance(value, Tensor):
-        return function(path, value)
-    items = children(value) if depth < _DEEPEST else None
-    # An object without tensors is a tokenizer or a config that rides along.
-    if items is None or not (isinstance(value, list | tuple | Mapping) or (objects and tensors_in(value, depth=depth))):
-        return value
-    prefix = f"{path}." if path else ""
-    mapped = [
-        (key, child if type(child) in _ATOMS else map_tensors(child, function, f"{prefix}{key}", depth + 1, objects))
-        for key, child in items
-    ]
-    return rebuild(value, mapped)
+
+    def visit(value: Any, path: str, depth: int, seen: set[int] | None) -> Any:
+        if isinstance(value, Tensor):
+            return function(path, value)
+        # An object without tensors is a tokenizer or a config that rides along.
+        if not (isinstance(value, _CONTAINERS) or (objects and tensors_in(value, depth=depth))):
+            return value
+        items, seen = _enter(value, depth, seen)
+        if items is None:
+            return value
+        prefix = f"{path}." if path else ""
+        mapped = [(k, v if type(v) in _ATOMS else visit(v, f"{prefix}{k}", depth + 1, seen)) for k, v in items]
+        return rebuild(value, mapped)
+
+    return visit(value, "", 0, None)
 
 
-def tensors_in(value: Any, path: str = "", depth: int = 0) -> dict[str, Tensor]:
+def tensors_in(value: Any, path: str = "", depth: int = 0, seen: set[int] | None = None) -> dict[str, Tensor]:
     """Every tensor, by its dotted path."""
     if isinstance(value, Tensor):
         return {path: value}
     found: dict[str, Tensor] = {}
     prefix = f"{path}." if path else ""
-    for key, child in (children(value) if depth < _DEEPEST else None) or ():
+    items, seen = _enter(value, depth, seen)
+    for key, child in items or ():
         if isinstance(child, Tensor):
             found[f"{prefix}{key}"] = child
         elif type(child) not in _ATOMS:
-            found.update(tensors_in(child, f"{prefix}{key}", depth + 1))
+            found.update(tensors_in(child, f"{prefix}{key}", depth + 1, seen))
     return found
 
 
@@ -130,7 +134,7 @@ def sample_index(batch: Any, path: str) -> int | None:
 
 def batch_size(batch: Any) -> int | None:
     """The most common length of the batch's fields."""
-    counts = Counter(_lengths(batch, top=True))
+    counts = Counter(_lengths(batch, 0, None))
     return counts.most_common(1)[0][0] if counts else None
 
 
@@ -140,7 +144,7 @@ def replace_samples(batch: Any, size: int, rows: Collection[int], donor: Any, so
     Raises ValueError if the donor's samples have another shape.
     """
 
-    def replace(value: Any, other: Any, top: bool) -> Any:
+    def replace(value: Any, other: Any, depth: int, seen: set[int] | None) -> Any:
         if isinstance(value, PackedSequence):
             raise ValueError("a packed sequence has no rows")
         if isinstance(value, Tensor):
@@ -155,21 +159,34 @@ def replace_samples(batch: Any, size: int, rows: Collection[int], donor: Any, so
             result = value.detach().clone()
             result[list(rows)] = other.detach()[[sources[row] for row in rows]]
             return result.requires_grad_(value.requires_grad)
-        items, others = children(value), dict(children(other) or ())
+        items, seen = _enter(value, depth, seen)
         if items is None:
             return value
-        if not top and len(items) == size and _lists_samples(value, size):
+        others = dict(children(other) or ())
+        if depth and len(items) == size and _lists_samples(value, size):
             if any(sources[row] not in others for row in rows):
                 raise ValueError("the lengths differ")
             return rebuild(value, [(key, others[sources[key]] if key in rows else child) for key, child in items])
-        return rebuild(value, [(key, replace(child, others.get(key), False)) for key, child in items])
+        return rebuild(value, [(key, replace(child, others.get(key), depth + 1, seen)) for key, child in items])
 
-    return replace(batch, donor, True)
+    return replace(batch, donor, 0, None)
 
 
 def bad_rows(tensor: Tensor) -> list[int]:
     bad = ~torch.isfinite(tensor)
     return bad.reshape(len(bad), -1).any(dim=1).nonzero().flatten().tolist()
+
+
+def _enter(value: Any, depth: int, seen: set[int] | None) -> tuple[list[tuple[Any, Any]] | None, set[int] | None]:
+    """The children to visit. From the first object down, `seen` holds the objects met, since they may form cycles."""
+    if depth >= _DEEPEST:
+        return None, seen
+    if isinstance(value, _CONTAINERS):
+        return (None if seen is not None and len(value) > _LONGEST else children(value)), seen
+    seen = set() if seen is None else seen
+    known = id(value) in seen
+    seen.add(id(value))
+    return (None if known else children(value)), seen
 
 
 def _lists_samples(value: Any, size: int | None = None) -> bool:
@@ -184,14 +201,16 @@ def _lists_samples(value: Any, size: int | None = None) -> bool:
     return len(lengths) > 1 or (len(value) > 3 and len({item.ndim for item in value}) == 1)
 
 
-def _lengths(value: Any, top: bool = False) -> Iterator[int]:
+def _lengths(value: Any, depth: int, seen: set[int] | None) -> Iterator[int]:
     if isinstance(value, Tensor):
         yield from value.shape[:1]
-    elif not top and _lists_samples(value):
-        yield len(value)
     elif not isinstance(value, PackedSequence):
-        for _, child in children(value) or ():
-            yield from _lengths(child)
+        items, seen = _enter(value, depth, seen)
+        if items and depth and _lists_samples(value):
+            yield len(value)
+        else:
+            for _, child in items or ():
+                yield from _lengths(child, depth + 1, seen)
 
 
 def _slots(value: Any) -> list[tuple[Any, Any]] | None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torchmetrics import Metric, MetricCollection
 
-from lightning_nanguard import tensors
+from lightning_nanguard import generators, tensors
 from lightning_nanguard.compat import lightning, pytorch
 from lightning_nanguard.layout import Layout
 
@@ -38,9 +38,11 @@ class Kept:
     scales: list[tuple[GradScaler, list[Tensor]]]
     logged: lightning.Logged | None
     training: list[bool]  # of each module, as last seen in a training step
+    generators: list[tuple[Any, Any]]  # (one that a module holds, its state)
+    unborn: list[Any]  # lazy normalisation layers that had no statistics yet
 
     def undo(self, plain_values: bool = False) -> None:
-        """Put it all back. Counters and flags on modules stay as they are, unless `plain_values` is set."""
+        """Put it all back. Counters, flags and generators on modules stay as they are, unless `plain_values`."""
         for table, copy in self.attributes:
             for key in table.keys() | copy.keys():
                 now, then = table.get(key), copy.get(key)
@@ -65,6 +67,11 @@ class Kept:
             if tensor.shape != value.shape:  # quantization observers resize their buffers
                 tensor.resize_(value.shape)
             tensors.write(tensor, value)
+        for generator, state in self.generators if plain_values else ():
+            generators.put(generator, state)
+        for module in self.unborn:
+            if not nn.parameter.is_lazy(module.running_var):
+                module.reset_running_stats()
         if self.logged is not None:
             lightning.restore_logged(self.layout.trainer, self.logged)
 
@@ -80,6 +87,8 @@ class Kept:
         """A buffer's value before the step, or None if that is not known."""
         module, key = self.layout.buffer_slots[name]
         table = pytorch.buffer_table(module)
+        if module in self.unborn and not nn.parameter.is_lazy(table[key]):
+            return table[key].new_full(table[key].shape, key == "running_var")
         then = self._tables.get(id(table), {}).get(key)
         if id(then) in self.values:
             return self.values[id(then)][1]
@@ -98,7 +107,8 @@ class Carry:
     def keep(self, everything: bool = False) -> Kept:
         """`everything` is slower, and allows a return to this state from an earlier one too."""
         self._keeps += 1
-        if everything or self._keeps % 64 == 0 or self._keeps in (2, 3, 5, 9, 17):  # attributes appear over time
+        # Attributes appear over time.
+        if everything or self._unborn or self._keeps % 64 == 0 or self._keeps in (2, 3, 5, 9, 17):
             self._search()
         exact: list[tuple[Any, Any]] = [(table, table.copy()) for table in self._exact_tables]
         lengths: list[tuple[Any, int]] = []
@@ -119,6 +129,8 @@ class Carry:
             scales,
             lightning.keep_logged(self._layout.trainer),
             self._training,
+            [(generator, generators.state_of(generator)) for generator in self._generators],
+            self._unborn,
         )
 
     def tensors(self) -> dict[str, Tensor]:
@@ -131,6 +143,9 @@ class Carry:
         metrics = [module for module in layout.own_modules if isinstance(module, Metric)]
         self._slots: dict[str, tuple[Table, str]] = {}
         self._attribute_tables = []
+        self._generators: list[Any] = []
+        norms: list[Any] = list(filter(pytorch.is_norm_with_statistics, layout.all_modules))
+        self._unborn = [module for module in norms if nn.parameter.is_lazy(module.running_var)]
         self._training = [module.training for module in layout.all_modules]
         for module in layout.own_modules:
             table = vars(module)
@@ -138,7 +153,9 @@ class Carry:
                 self._attribute_tables.append(table)
                 for key in [key for key in table if key not in stock]:
                     metrics += _metrics_in(table[key])
-                    if isinstance(table[key], Tensor) or type(table[key]) in _CONTAINERS:
+                    if isinstance(table[key], generators.KINDS):
+                        self._generators.append(table[key])
+                    elif isinstance(table[key], Tensor) or type(table[key]) in _CONTAINERS:
                         self._slots[layout.qualified(module, key)] = table, key
         for callback in layout.user_callbacks():
             metrics += [metric for value in vars(callback).values() for metric in _metrics_in(value)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -61,6 +61,8 @@ class Layout:
         self.trainable = {name for name, parameter in self.parameters.items() if parameter.requires_grad}
         self.optimizers = self._optimizers()
         self._indices = {id(optimizer): index for index, optimizer in enumerate(self.optimizers)}
+        self._inner = [(inner, outer) for outer in self.optimizers for inner in self._optimizers_in([outer])]
+        self._outer = {id(inner): outer for inner, outer in self._inner} | {id(o): o for o in self.optimizers}
         self.schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         self.optimized = {id(p): p for optimizer in self.optimizers for p in parameters_of(optimizer)}
         self.names = {id(parameter): name for name, parameter in self.parameters.items()}
@@ -79,7 +81,8 @@ class Layout:
         }
         self.own_modules = [module for module in self.all_modules if not is_stock(module)]
         self.scalers: list[GradScaler] = []
-        self.find_scalers()
+        self.held: list[Optimizer] = []  # by a module or a callback, and unknown to Lightning
+        self.find_helpers()
 
         self._buffer_tables = [(name, pytorch.buffer_table(m), key) for name, (m, key) in self.buffer_slots.items()]
         tables = [table(m) for m in self.all_modules for table in (pytorch.parameter_table, pytorch.child_table)]
@@ -111,7 +114,7 @@ class Layout:
     def optimizer_state(self) -> dict[str, Tensor]:
         return {
             f"{self.name(parameter)}:{key}" + (f":{index}" if index else ""): value
-            for index, optimizer in enumerate(self.optimizers)
+            for index, optimizer in enumerate(self.stateful())
             for parameter, state in state_of(optimizer).items()
             if isinstance(state, dict)
             for key, value in state.items()
@@ -120,22 +123,51 @@ class Layout:
 
     def optimizer_tensors(self) -> list[Tensor]:
         """The same without names, which is several times faster."""
-        states = (state for optimizer in self.optimizers for state in state_of(optimizer).values())
+        states = (state for optimizer in self.stateful() for state in state_of(optimizer).values())
         return [v for state in states if isinstance(state, dict) for v in state.values() if isinstance(v, Tensor)]
 
     def index_of(self, optimizer: Optimizer | None) -> int | None:
         return self._indices.get(id(optimizer))
 
+    def outer(self, optimizer: Any) -> Optimizer | None:
+        """The trainer's optimizer that is this one or, as Lookahead and SAM do, wraps it."""
+        return self._outer.get(id(optimizer))
+
+    def wraps(self, optimizer: Optimizer) -> bool:
+        return any(outer is optimizer for _, outer in self._inner)
+
+    def every_optimizer(self) -> list[Optimizer]:
+        return [*self.optimizers, *(inner for inner, _ in self._inner), *self.held]
+
+    def stateful(self, held: bool = False) -> list[Optimizer]:
+        """One optimizer for each state, which a wrapper may share with the one inside it."""
+        found: dict[int, Optimizer] = {}
+        for optimizer in self.every_optimizer():
+            if held or self.outer(optimizer) is not None:
+                found.setdefault(id(state_of(optimizer)), optimizer)
+        return list(found.values())
+
+    @property
+    def moves_unseen(self) -> bool:
+        """Whether a step may write to the weights before any check, or without one."""
+        return bool(self._inner or self.held) or not self.module.automatic_optimization
+
+    def unsynced(self) -> set[int]:
+        """The ids of the weights that DDP does not keep equal on all ranks."""
+        ignored = set(map(pytorch.plain_name, getattr(self._strategy.model, "parameters_to_ignore", ())))
+        return {id(weight) for name, weight in self.weights.items() if name in ignored or name in self.outsiders}
+
     def is_scheduled(self, optimizer: Optimizer) -> bool:
-        return any(lightning.raw(getattr(item, "optimizer", None)) is optimizer for item in self.schedulers)
+        bound = [lightning.raw(getattr(item, "optimizer", None)) for item in self.schedulers]
+        return any((self.outer(other) or other) is (self.outer(optimizer) or optimizer) for other in bound)
 
     def idle_gradients(self) -> dict[str, Tensor]:
         """The gradients on parameters that are frozen or in no optimizer."""
+        optimized = self.optimized.keys() | {id(p) for optimizer in self.held for p in parameters_of(optimizer)}
         return {
             name: grad
             for name, parameter in self.parameters.items()
-            if (name not in self.trainable or id(parameter) not in self.optimized)
-            and (grad := parameter.grad) is not None
+            if (name not in self.trainable or id(parameter) not in optimized) and (grad := parameter.grad) is not None
         }
 
     def user_callbacks(self) -> list[Any]:
@@ -150,15 +182,17 @@ class Layout:
         for parameter in self.weights.values():
             parameter.grad = None
 
-    def find_scalers(self) -> None:
-        """The precision plugin's scaler, and any that the user keeps on a module."""
-        values = [getattr(self.trainer.precision_plugin, "scaler", None)]
-        for value in chain.from_iterable(vars(module).values() for module in self.own_modules):
-            kind = type(value)
-            values += value if kind in (list, tuple) and len(value) < 9 else [value]
-            values += value.values() if kind is dict and 0 < len(value) < 9 else ()
+    def find_helpers(self) -> None:
+        """The precision plugin's scaler, and the scalers and optimizers that the user keeps in attributes."""
+        values = [getattr(self.trainer.precision_plugin, "scaler", None), *_attributes(self.own_modules)]
         found = {id(value): value for value in values if isinstance(value, GradScaler) and value.is_enabled()}
         self.scalers = list(found.values())
+        held = self._optimizers_in([*self.own_modules, *self.user_callbacks()])
+        self.held = [optimizer for optimizer in held if self.outer(optimizer) is None]
+
+    def _optimizers_in(self, owners: Iterable[Any]) -> list[Optimizer]:
+        found = (lightning.raw(value) for value in _attributes(owners) if isinstance(value, Optimizer))
+        return list({id(o): o for o in found if id(o) not in self._indices and hasattr(o, "state")}.values())
 
     def _optimizers(self) -> list[Optimizer]:
         """`trainer.optimizers[0] = new` leaves Lightning stepping the old one, so both lists count."""
@@ -176,6 +210,15 @@ class Layout:
             list(map(_scheduler, self._strategy.lr_scheduler_configs)),
             list(map(type, self.lazy)),
         )
+
+
+def _attributes(owners: Iterable[Any]) -> Iterator[Any]:
+    """Their values, and those in short lists and dicts."""
+    for value in chain.from_iterable(vars(owner).values() for owner in owners):
+        if type(value) in (list, tuple, dict) and len(value) < 9:
+            yield from value.values() if type(value) is dict else value
+        else:
+            yield value
 
 
 def _get(table: Any, key: str) -> Tensor | None:

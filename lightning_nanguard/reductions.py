@@ -80,8 +80,12 @@ class Reducer:
             parts += self._norms([join([values[index] for index in indices])], exact)
         for indices in self._fused:
             parts += self._norms([values[index] for index in indices], exact)
-        for group in _by_kind(values[index] for index in self._odd).values() if self._odd else ():
-            parts += self._norms([tensor for _, tensor in group], exact)
+        if self._odd:
+            odd = [values[index] for index in self._odd]
+            # An 8-bit float is widened for its check, and only one such copy may live at a time.
+            for chunk in [[t for t in odd if t.element_size() > 1], *([t] for t in odd if t.element_size() == 1)]:
+                for group in _by_kind(chunk).values():
+                    parts += self._norms([tensor for _, tensor in group], exact)
         return parts
 
     def _norms(self, group: list[Tensor], exact: bool) -> Sequence[Tensor]:

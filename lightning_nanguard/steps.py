@@ -85,7 +85,8 @@ class Reading:
     scale: float | None = None
     scaled: bool = False  # the gradients still carry the scale
     protected: bool = False  # the scaler will skip this update if a gradient overflowed
-    overflow: bool = False  # it will
+    overflow: bool = False  # it will, on some rank
+    overflow_here: bool = False  # its verdict on this rank, which is the only value that ranks may differ in
     vetoed: bool = False  # set by the guard
 
 
@@ -103,6 +104,7 @@ class Fault:
     carried: list[str] = field(default_factory=list)  # non-finite tensors in plain attributes, before the step
     optimizer: int | None = None
     broken: bool = False  # undoing the batch is not enough
+    spoilt: list[str] = field(default_factory=list)  # weights that the step's own code has made non-finite
     scale: float | None = None  # the loss scale that a replay needs
     skipped_before: int = 0  # batches that the scaler had dropped before this counted as a fault
     scale_before: float | None = None  # at the first of those

@@ -127,12 +127,8 @@ class _Scalers(Listener):
                 f", and the loss scale is {scale:g}" if scale is not None else ""
             )
             said += f". These overflow most: {', '.join(worst)}" if worst and not incurable else ""
-            self.find(
-                "stalled",
-                "warning",
-                place,
-                said + ". The model is not learning: find the op that is non-finite.",
-            )
+            fix = "the incidents give the cause" if reading.vetoed else "find the op that is non-finite"
+            self.find("stalled", "warning", place, f"{said}. The model is not learning: {fix}.")
         elif counts["updates"] and sum(counts["overflows"].values()) and counts["skipped"] == 10:
             worst = [f"{name} ({count})" for name, count in Counter(counts["overflows"]).most_common(3)]
             self.find(

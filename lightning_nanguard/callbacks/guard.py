@@ -40,7 +40,7 @@ class NaNGuard(Watcher):
             otherwise only before a stop.
         diagnosis_seconds: The time that one diagnosis may take. 0 turns diagnosis off.
         save_data: Whether an incident's folder gets the batch and the weights that `replay` needs.
-        sample_id_field: The dotted path of a batch field with an id per sample, which reports then give.
+        sample_id_field: The dotted path or position of a batch field with an id per sample, which reports then give.
     """
 
     _recovers = True
@@ -58,7 +58,7 @@ class NaNGuard(Watcher):
         save_every_n_minutes: float | None = None,
         diagnosis_seconds: float = 120.0,
         save_data: bool = True,
-        sample_id_field: str | None = None,
+        sample_id_field: str | int | None = None,
     ) -> None:
         super().__init__()
         self.on_nan = arguments.choice("on_nan", on_nan, ("recover", "stop", "report"))
@@ -73,9 +73,8 @@ class NaNGuard(Watcher):
             arguments.refuse("save_every_n_minutes", save_every_n_minutes, "above 0, or None")
         self.diagnosis_seconds = arguments.number("diagnosis_seconds", diagnosis_seconds, 0)
         self.save_data = arguments.flag("save_data", save_data)
-        self.sample_id_field = arguments.optional_text(
-            "sample_id_field", sample_id_field, 'a path such as "meta.id" or "2",'
-        )
+        path = str(sample_id_field) if type(sample_id_field) is int else sample_id_field
+        self.sample_id_field = arguments.optional_text("sample_id_field", path, 'a path such as "meta.id", a position,')
         try:
             files.filesystem(self.dirpath or ".")
         except (ValueError, ImportError) as error:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_nanguard import arguments, reductions, tensors
 from lightning_nanguard.checks import optimizers as rules
+from lightning_nanguard.checks.state import bad_optimizer_state
 from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.layout import Layout, common_place, parameters_of, state_of
 from lightning_nanguard.steps import Fault, Reading
@@ -147,7 +148,7 @@ class _Optimizers(Listener):
         if self.watch.guard is None and any(
             tag.endswith("state_finite") and not value for tag, value in values.items()
         ):
-            for name in reductions.non_finite(self.watch.layout.optimizer_state())[:1]:
+            for name in bad_optimizer_state(self.watch.layout)[:1]:
                 said = (
                     f"Its {name.split(':')[1]} is not finite, so those entries never move again. Clip the gradients, "
                     "and reset this state."

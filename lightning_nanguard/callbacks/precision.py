@@ -55,9 +55,11 @@ class _Precision(Listener):
         if first:  # it may compile code, which must not find our hooks
             self._gap = 1
             self.rest_until(step.index + 1)
-            self._handles = activations.recurrent_dtypes(activations.hookable(watch.layout), self._compare)
+            self._handles = activations.recurrent_dtypes(
+                activations.hookable(watch.layout), self._compare, watch.output.failures
+            )
         elif step.index >= self.resting_until and not watch.ranks.loss_only:
-            self._sample = Sample(activations.hookable(watch.layout))
+            self._sample = Sample(activations.hookable(watch.layout), watch.output.failures)
             self.rest_until(step.index + self._every)  # until its values have been read
 
     def checked(self, reading: Reading) -> None:
@@ -65,7 +67,10 @@ class _Precision(Listener):
         episode = self.watch.trend.episode
         if self.watch.high and episode and 2 <= episode.length <= 8:  # so that the heat map shows who went first
             self.rest_until(self.watch.now.index + 1)
-        if self._sample is not None and not (reading.vetoed or reading.overflow):
+        if self._sample is not None and reading.vetoed:  # a bad batch says nothing about the model's range
+            self.finish()
+            self.rest_until(self.watch.now.index + 1)
+        if self._sample is not None and not reading.overflow:
             self._log_gradients((reading.scale or 1.0) if reading.scaled else 1.0)
 
     def step_end(self, step: Step) -> None:
@@ -121,9 +126,9 @@ class _Precision(Listener):
                 f"Its outputs reach {usable[name]:.5g}, {usable[name] / torch.finfo(dtype).max:.0%} of the largest "
                 f"{tensors.dtype_name(dtype)}"
             )
-            said += f", and double every {1 / fall:.0f} steps" if fall > 0.002 else ""
+            said += f", and double every {round(1 / fall, None if fall < 1 else 2):g} steps" if fall > 0.002 else ""
             said += (
-                f"(precision {self.watch.trainer.precision}). Normalise its inputs, run it in float32, or train in "
+                f" (precision {self.watch.trainer.precision}). Normalise its inputs, run it in float32, or train in "
                 "bf16."
             )
             self.find("low-headroom", "warning", name, said)

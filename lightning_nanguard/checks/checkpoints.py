@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_nanguard import batches, files, tensors
+from lightning_nanguard.checks.state import open_bounds
 from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.records import FormatError, check_version
 
@@ -33,7 +34,9 @@ def scan(path: str) -> Scan:
     allowed = _allowed(data, path)
     optimizers = data.get("optimizer_states", [])
     bad = [(name, t) for name, t in weights if not tensors.is_finite(t) and not _is_meant(name, t, allowed)]
-    bad += [(f"optimizer {name}", t) for name, t in batches.tensors_in(optimizers).items() if not tensors.is_finite(t)]
+    meant = {key for saved in optimizers if isinstance(saved, Mapping) for key in open_bounds(saved.get("state", {}))}
+    moments = {name: t for name, t in batches.tensors_in(optimizers).items() if name.rpartition(".")[2] not in meant}
+    bad += [(f"optimizer {name}", t) for name, t in moments.items() if not tensors.is_finite(t)]
     problems = [f"{name} ({tensors.census(tensor)})" for name, tensor in bad]
     rates = [
         group.get("lr") for state in optimizers if isinstance(state, Mapping) for group in state.get("param_groups", ())

@@ -14,10 +14,13 @@ from torch.optim import Optimizer
 from lightning_nanguard import tensors
 from lightning_nanguard.checks.state import Baseline
 from lightning_nanguard.compat import pytorch as compat
+from lightning_nanguard.failures import Failures
 from lightning_nanguard.layout import Layout, parameters_of
 from lightning_nanguard.ranks import Ranks
 from lightning_nanguard.reductions import Fixed, Reducer
 from lightning_nanguard.steps import Flags, Reading, Step
+
+_LARGE = 2**24  # frozen entries. More are checked only in a thorough read, or once a step has failed.
 
 
 def bad_rates(rates: list[Any]) -> list[int]:
@@ -26,8 +29,9 @@ def bad_rates(rates: list[Any]) -> list[int]:
 
 
 class Gate:
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks, self.baseline = ranks, Baseline()
+    def __init__(self, ranks: Ranks, failures: Failures) -> None:
+        self.ranks, self.baseline, self._failures = ranks, Baseline(), failures
+        self.at_start: Sequence[Tensor] | None = None  # the verdict on the weights when this step began, if taken
         self.losses: list[tuple[int, Tensor]] = []
         self.flags = Flags()  # raised on one rank, read on all
         self.thorough = False  # the next read also covers optimizer state
@@ -49,7 +53,11 @@ class Gate:
         self._weights = {
             key: Fixed([p for p in group if id(p) in checked], device) for key, group in parameters.items()
         }
-        self._idle = Fixed([weight for key, weight in checked.items() if key not in layout.optimized], device)
+        idle = [weight for key, weight in checked.items() if key not in layout.optimized]
+        frozen = [weight for weight in idle if not weight.requires_grad and tensors.is_dense(weight)]
+        frozen = frozen if sum(map(Tensor.numel, frozen)) > _LARGE else []
+        rare = set(map(id, frozen))
+        self._idle, self._frozen = Fixed([w for w in idle if id(w) not in rare], device), Fixed(frozen, device)
         self._buffers, self._optimizer_state = Reducer(device), Reducer(device)
         self._optimized = list(layout.optimized.values())
         self._versions: list[int] | None = None
@@ -70,6 +78,11 @@ class Gate:
         """Have `values` fetched with the next read, so that a monitor needs none of its own."""
         self._requests.append((values.detach().to(self.ranks.device, torch.float32).flatten(), receive))
 
+    def step_began(self) -> None:
+        """Where a step can move weights unseen, this tells its own damage from what it was handed."""
+        groups = [self._idle, *self._weights.values()]
+        self.at_start = [part for weights in groups for part in weights.probes()]
+
     def updating(self, optimizer: Optimizer, step: Step) -> None:
         self._unchecked = optimizer, step
 
@@ -89,7 +102,7 @@ class Gate:
     def forget(self) -> None:
         """Drop the verdicts on a state that was just replaced."""
         self.losses, self.updates, self._unchecked, self._versions = [], [], None, None
-        self.flags.raised = False
+        self.flags.raised, self.at_start = False, None
 
     def read(self, optimizer: Optimizer | None, scaler: GradScaler | None = None, asked: Any = None) -> Reading:
         """Check the step that `optimizer` is about to take or, without one, everything.
@@ -118,7 +131,7 @@ class Gate:
         found = compat.found_inf(scaler, optimizer if asked is None else asked) if scaler else None
         local = [] if scale is None else [value.to(self.ranks.device).view(()) for value in (scale, *(found or ()))]
         shared: list[Sequence[Tensor]] = [[loss for _, loss in losses], gradients, state]
-        loss, squares, state_sum, rest = self._fetch(shared, flags, local)
+        loss, squares, state_sum, anywhere, rest = self._fetch(shared, flags, local)
 
         grad_norm = math.sqrt(squares) if gradients or (parameters and self.ranks.sharded) else None
         reading = Reading(
@@ -130,7 +143,8 @@ class Gate:
             if reading.scaled and grad_norm is not None:
                 reading.grad_norm = grad_norm / rest[0] if rest[0] else math.nan
             # Without a verdict yet, as for a fused optimizer, the scaler is about to see what we saw.
-            reading.overflow = reading.protected and (any(rest[1:]) if found else not math.isfinite(squares))
+            reading.overflow = reading.protected and (anywhere if found else not math.isfinite(squares))
+            reading.overflow_here = any(rest[1:])
         if optimizer is not None and squares > 65504 and (squares > 1e37 or _is_half(optimizer)):
             self.thorough = True  # a second moment can overflow and leave the weights finite
         return reading
@@ -147,6 +161,7 @@ class Gate:
         if thorough or self._hooked or self._between_steps:
             parts += [part for weights in self._weights.values() for part in weights.probes()]
         if thorough:
+            parts += self._frozen.probes()
             parts += self._optimizer_state.probes(self.layout.optimizer_tensors())
             named = self.layout.state()
             masks = [
@@ -159,25 +174,29 @@ class Gate:
 
     def _fetch(
         self, shared: list[Sequence[Tensor]], flags: Flags, local: list[Tensor]
-    ) -> tuple[float, float, float, list[float]]:
-        """The loss, the squared gradient norm, 0 if the state is finite, and this rank's own values."""
+    ) -> tuple[float, float, float, bool, list[float]]:
+        """The loss, the squared gradient norm, 0 if the state is finite, whether any rank overflowed, and `local`.
+
+        `local` is empty, or the loss scale and then the scaler's verdicts.
+        """
         if self.ranks.size == 1:
             head = [*shared[0], *shared[1], *shared[2]]
             values = self._read(head + local)
             first, second = len(shared[0]), len(shared[0]) + len(shared[1])
             squares = math.hypot(*values[first:second]) ** 2
-            return sum(values[:first]), squares, sum(values[second : len(head)]) * 0, values[len(head) :]
+            rest = values[len(head) :]
+            return sum(values[:first]), squares, sum(values[second : len(head)]) * 0, any(rest[1:]), rest
 
         zero = torch.zeros((), device=self.ranks.device)
-        losses, gradients, state = (torch.stack(list(parts) or [zero]) for parts in shared)
+        losses, gradients, state, found = (torch.stack(list(parts) or [zero]) for parts in (*shared, local[1:]))
         one = zero + 1
         raised = [one if flag else zero for flag in vars(flags).values()]
-        packed = torch.stack([losses.sum(), gradients.square().sum(), (state * 0).sum(), *raised])
+        packed = torch.stack([losses.sum(), gradients.square().sum(), (state * 0).sum(), found.sum(), *raised])
         self.ranks.add_up(packed)  # the step's one collective
         values = self._read([*packed, *local])
-        vars(flags).update(zip(vars(flags), map(bool, values[3 : len(packed)])))
+        vars(flags).update(zip(vars(flags), map(bool, values[4 : len(packed)])))
         squares = values[1] / (1 if self.ranks.sharded else self.ranks.size)
-        return values[0] / self.ranks.size, squares, values[2], values[len(packed) :]
+        return values[0] / self.ranks.size, squares, values[2], bool(values[3]), values[len(packed) :]
 
     def _read(self, scalars: list[Tensor]) -> list[float]:
         if not self._requests:
@@ -187,7 +206,8 @@ class Gate:
         values = torch.cat(vectors).tolist()  # or this
         start = len(scalars)
         for vector, receive in requests:
-            receive(values[start : start + len(vector)])
+            with self._failures.contained("a monitor"):
+                receive(values[start : start + len(vector)])
             start += len(vector)
         return values[: len(scalars)]
 

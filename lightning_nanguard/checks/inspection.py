@@ -11,6 +11,7 @@ from lightning_nanguard import batches, reductions, tensors
 from lightning_nanguard.carry import Carry
 from lightning_nanguard.checks.gate import Gate, bad_rates
 from lightning_nanguard.checks.overflows import FLOOR
+from lightning_nanguard.checks.state import bad_optimizer_state
 from lightning_nanguard.layout import parameters_of
 from lightning_nanguard.ranks import Ranks
 from lightning_nanguard.steps import Fault, Reading, Step
@@ -38,7 +39,11 @@ def inspect(gate: Gate, reading: Reading, window: Sequence[Step], now: Step, val
     layout = gate.layout
     weights = gate.baseline.damaged(layout, layout.weights)
     buffers = gate.baseline.damaged(layout, layout.buffers(), between_steps=not window)
-    fault = _in_update(gate, weights, now) or _between_steps(gate, weights, buffers, window, now, validated)
+    fault = _in_update(gate, weights, now)
+    if fault is None and weights and window and not validated and _all_finite(gate.at_start):
+        fault = _in_forward(reading, window, now) or _listing(at(now, "weight", "backward"), weights, layout.weights)
+        fault.spoilt, fault.broken = weights, True
+    fault = fault or _between_steps(gate, weights, buffers, window, now, validated)
     buffers = gate.baseline.damaged(layout, {name: layout.buffers()[name] for name in buffers})  # it may have learnt
     if fault is None:
         fault = (
@@ -97,12 +102,12 @@ def _in_update(gate: Gate, weights: list[str], now: Step) -> Fault | None:
     for optimizer, step, verdict in gate.updates:
         own = {layout.name(parameter) for parameter in parameters_of(optimizer)}
         names = [name for name in weights if name in own]
-        if names and not torch.stack(list(verdict)).isfinite().all():
+        if names and not _all_finite(verdict):
             fault = _listing(at(step, "weight", "optimizer"), names, layout.weights)
             fault.optimizer, fault.broken = layout.index_of(optimizer), True
             return fault
     state = layout.optimizer_state()
-    if weights or not (names := reductions.non_finite(state)):
+    if weights or not (names := bad_optimizer_state(layout)):
         return None
     last, step = gate.updates[-1][:2] if gate.updates else (None, now)
     fault = _listing(at(step, "optimizer state", "optimizer"), names, state)
@@ -160,6 +165,10 @@ def _in_backward(gate: Gate, reading: Reading, now: Step) -> Fault | None:
         fault.evidence["learning rate"] = str(reading.optimizer.param_groups[groups[0]]["lr"])
         return fault
     return None
+
+
+def _all_finite(verdict: Sequence[torch.Tensor] | None) -> bool:
+    return verdict is not None and all(part.isfinite() for part in verdict)
 
 
 def _listing(fault: Fault, names: list[str], values: dict[str, torch.Tensor]) -> Fault:

@@ -20,7 +20,7 @@ def of_structure(layout: Layout) -> Iterator[Hazard]:
     """What shows without a backward pass."""
     listed = list(map(compat.raw, layout.trainer.optimizers))
     for scheduler in layout.schedulers:
-        if hasattr(scheduler, "optimizer") and compat.raw(scheduler.optimizer) not in listed:
+        if hasattr(scheduler, "optimizer") and layout.outer(compat.raw(scheduler.optimizer)) not in listed:
             said = (
                 "It is bound to an optimizer that was replaced, so the one in use keeps its rate. Build a new "
                 "scheduler with the new optimizer, as start_stage does."
@@ -47,7 +47,7 @@ def of_structure(layout: Layout) -> Iterator[Hazard]:
 def of_gradients(layout: Layout, optimizer: Optimizer) -> Iterator[Hazard]:
     """What shows once backward has run."""
     untracked = [name for name in layout.idle_gradients() if name in layout.trainable]
-    if untracked:
+    if untracked and layout.optimized:
         said = (
             f"{_count(untracked)} trainable and given gradients, but in no optimizer. Add them to one, or freeze them."
         )

@@ -163,7 +163,9 @@ def numpy_random_reader() -> Callable[[], Any]:
     generator, read = current(), functools.partial(np.random.get_state, legacy=False)
     if type(generator) is not np.random.MT19937:
         return read
-    return _when_changed(read, generator.ctypes.state_address, lambda: current() is generator)
+    cached = _when_changed(read, generator.ctypes.state_address, lambda: current() is generator)
+    # A spare normal number is used up without a change to that memory.
+    return lambda: read() if (state := cached())["has_gauss"] else state
 
 
 def _when_changed(read: Callable[[], Any], address: int, applies: Callable[[], bool]) -> Callable[[], Any]:

@@ -103,9 +103,10 @@ def diverged(scene: Scene) -> Verdict:
         parts.append(f"{history.first_layer} grew first")
     parts += [history.facts["rate"]] if "rate" in history.facts else []
     rate = f" well below {max(history.rates_at_onset):.3g}" if history.rates_at_onset else " lower"
-    return Verdict(
-        "divergence", "; ".join(parts) + ".", f"keep the learning rate{rate}, warm up for longer, or clip the gradients"
-    )
+    fix = f"keep the learning rate{rate}, warm up for longer, or clip the gradients"
+    if history.onset is not None and scene.fault.step - history.onset <= 3:
+        fix += f"; it came abruptly, so look for outliers in the batch of step {history.onset} too"
+    return Verdict("divergence", "; ".join(parts) + ".", fix)
 
 
 def precision(e: Evidence) -> Verdict | None:

@@ -171,8 +171,7 @@ def _without_origin(scene: Scene, incident: Incident, outcome: Outcome) -> Incid
         return replace(incident, cause="not-reproduced", explanation=said, evidence=evidence)
     said = (
         "The same batch, weights and random numbers give a finite step. That leaves a nondeterministic kernel, a "
-        "driver, "
-        "the hardware, or state that a replay cannot rewind, such as a global, a callback or a torch.Generator."
+        "driver, the hardware, or state outside the module that a replay cannot rewind, such as a global generator."
     )
     fix = "if it recurs, run on another device, and try Trainer(deterministic=True)"
     return replace(incident, cause="not-reproduced", explanation=said, advice=fix)

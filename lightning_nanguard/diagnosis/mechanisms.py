@@ -35,7 +35,7 @@ def of_birth(call: Call, operands: Sequence[Tensor], output: Tensor, born: Tenso
     """`operands` are the op's tensors as they were before it ran, and `born` marks the new non-finite entries."""
     numbers = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, float)]
     constant = next((value for value in numbers if not math.isfinite(value)), None)
-    if (constant is not None and "norm" not in call.name) or call.name in ("lift_fresh", "lift_fresh_copy"):
+    if (constant is not None and "norm" not in call.name) or call.name in ("tensor", "lift_fresh_copy"):
         return Mechanism("constant", f"was given the number {output[born][0].item()} by Python code")
     if empty := _empty(call, operands, output):
         return Mechanism("empty", empty)

@@ -73,9 +73,12 @@ class ReplayMode(compat.DispatchMode):
         self._deadline, self._dtypes, self._observer = deadline, dtypes, observer
         self._fresh: set[int] = set()
         self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._draws: list[tuple[torch.Generator, Tensor]] = []  # a generator's state before each use
         self.paused = False  # the replay's own checks are not part of the step
 
     def restore(self) -> None:
+        for generator, state in reversed(self._draws):
+            generator.set_state(state)
         for storage, copy in self._saved.values():
             if storage.nbytes() == copy.nbytes():
                 storage.copy_(copy)
@@ -100,6 +103,9 @@ class ReplayMode(compat.DispatchMode):
             key = address(tensor)
             if key and key not in self._fresh and key not in self._saved and not tensor.is_sparse:
                 self._saved[key] = tensor.untyped_storage(), tensor.untyped_storage().clone()
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, torch.Generator):
+                self._draws.append((value, value.get_state()))
         inputs = list(tensors_of([*args, *kwargs.values()]))
         call = Call(op, args, kwargs, inputs, written)
         result = self._observer(call) if self._observer else call.run()
@@ -124,4 +130,4 @@ def _written(op: Any) -> list[tuple[int, str]]:
 def _name(op: Any) -> str:
     """`aten._foreach_sqrt_.default` is "sqrt"."""
     name = op.__name__.split(".")[0].strip("_").removeprefix("foreach_").removeprefix("native_")
-    return {"to_copy": "cast", "true_divide": "div"}.get(name, name.removesuffix("_forward"))
+    return {"to_copy": "cast", "true_divide": "div", "lift_fresh": "tensor"}.get(name, name.removesuffix("_forward"))

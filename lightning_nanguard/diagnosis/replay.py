@@ -125,10 +125,12 @@ class _Run:
             return
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, Tensor) and self._module.automatic_optimization:
+            self._check("loss", {"loss": loss})
             self._backward(loss / self._trainer.accumulate_grad_batches)
             self._optimizer_step(self._layout.optimizers[0])
         elif isinstance(loss, Tensor) and not self._backward_ran:
             self._check("loss", {"loss": loss})
+        self._check("gradient", {name: self._weights[name] for name in self._scene.fault.spoilt})
         buffers = self._layout.buffers()
         self._check("buffer", {name: buffers[name] for name in buffers.keys() - self._bad_before - self._scene.allowed})
 
@@ -148,7 +150,7 @@ class _Run:
         real_backward = torch.autograd.backward
         stack.enter_context(Patch(torch.autograd, "backward", backward))
         stack.enter_context(Patch(self._module, "manual_backward", self._backward))
-        for optimizer in [*self._layout.optimizers, *lightning.optimizer_wrappers(self._trainer)]:
+        for optimizer in [*self._layout.every_optimizer(), *lightning.optimizer_wrappers(self._trainer)]:
             stack.enter_context(Patch(optimizer, "step", stepper(lightning.raw(optimizer))))
         for scaler in self._layout.scalers:
             stack.enter_context(Patch(scaler, "scale", scale))
@@ -166,7 +168,8 @@ class _Run:
         self._check("gradient", grads)
         with self._paused():
             self.outcome.learns = self.outcome.learns or any(bool((v != 0).any()) for v in _values(grads))
-        if self._change.update and self._layout.index_of(optimizer) == (self._scene.fault.optimizer or 0):
+        index = self._layout.index_of(self._layout.outer(optimizer))
+        if self._change.update and index == (self._scene.fault.optimizer or 0):
             self._update(optimizer, grads)
             raise _Finished
         return result
@@ -183,6 +186,8 @@ class _Run:
         saved = self._scene.good.optimizer_state if self._scene.good else {}
         for name in weights.keys() & saved.keys():
             optimizer.state[weights[name]] = self._on_device_of(weights[name], saved[name])
+        for inner in self._layout.every_optimizer():
+            vars(inner).pop("step", None)  # the sandbox puts an optimizer's attributes back
         with self._change.around_update(optimizer):
             type(optimizer).step(optimizer, closure=lambda: 0.0)
         state = {

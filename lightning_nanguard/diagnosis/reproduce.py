@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -61,9 +62,12 @@ def _attached(module: Any, data: dict[str, Any]) -> Iterator[Any]:
         scaler = torch.amp.GradScaler(module.device.type)
         options = {"plugins": [pl.plugins.MixedPrecision("16-mixed", module.device.type, scaler)]}
     strategy = pl.strategies.SingleDeviceStrategy(module.device)
-    trainer = pl.Trainer(
-        strategy=strategy, accelerator=module.device.type, barebones=True, **data["trainer"], **options
-    )
+    with ExitStack() as quiet:  # a new Trainer prints a banner
+        quiet.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.INFO)
+        trainer = pl.Trainer(
+            strategy=strategy, accelerator=module.device.type, barebones=True, **data["trainer"], **options
+        )
     with ExitStack() as stack:
         stack.callback(setattr, module, "trainer", None)
         # Schedulers ask for this, and the real answer needs the data loader. The saved rates are used anyway.

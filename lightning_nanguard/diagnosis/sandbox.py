@@ -116,9 +116,11 @@ def _stand_ins(
                         if is_buffer
                         else stand_ins.get(id(tensor), tensor)
                     )
-    for optimizer in layout.optimizers:
+    for optimizer in layout.every_optimizer():
         stack.callback(_put_back, vars(optimizer), dict(vars(optimizer)))
-        optimizer.state = defaultdict(dict)
+        if "param_groups" not in vars(optimizer):  # a wrapper that passes them through
+            continue
+        vars(optimizer)["state"] = defaultdict(dict)
         optimizer.param_groups = [
             batches.clone({**group, "params": []}) | {"params": [stand_ins.get(id(p), p) for p in group["params"]]}
             for group in optimizer.param_groups
@@ -134,6 +136,7 @@ def _silence(stack: ExitStack, layout: Layout) -> None:
     warnings.filterwarnings("ignore", "(?!NaNGuard)")  # the step has already given its own
     stack.enter_context(torch.compiler.set_stance("force_eager"))  # under a dispatch mode it would stay eager for good
     stack.enter_context(torch.enable_grad())
+    stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # so that an `Abort` reaches this thread
     stack.enter_context(torch.autocast(layout.device.type, enabled=False))
     stack.enter_context(Patch(layout.module, "log", nothing))
     stack.enter_context(Patch(layout.module, "print", nothing))

@@ -98,14 +98,14 @@ class Tracer:
     def __call__(self, call: Call) -> Any:
         self._order += 1
         site, node = self._sites.here(bool(call.written))
-        if call.op.is_view and call.name != "lift_fresh":
+        if call.op.is_view and call.name != "tensor":
             return call.run()
         if "linalg" in call.name:
             self._decomposition = self._order, call.name
         operands = call.inputs
         if call.name in _OVERWRITING and call.written:
             operands = operands[1:]
-        elif call.name.endswith("_like") or call.name.startswith("new_") or call.name == "lift_fresh":
+        elif call.name.endswith("_like") or call.name.startswith("new_") or call.name == "tensor":
             operands = []
         known = [(t, event) for t in operands if (event := self._event_of(t)) and not tensors.is_finite(t)]
         if harmful := [event for _, event in known if not event.deliberate]:
@@ -114,7 +114,10 @@ class Tracer:
         result = call.run()
 
         outputs = list({id(t): t for t in (*call.written, *tensors_of(result))}.values())
+        viewed = set(map(address, operands)) - {0}  # such ops as unsafe_split give views without saying so
         for position, output in enumerate(outputs):
+            if id(output) not in before and address(output) in viewed:
+                continue
             if output.dtype in tensors.HALF:
                 self.half.add(output.dtype)
             if "empty" in call.name and tensors.is_dense(output):

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 
-from lightning_nanguard import batches
 from lightning_nanguard.compat import lightning as compat
 from lightning_nanguard.diagnosis import bundle, casebook, diagnose
 from lightning_nanguard.diagnosis.casebook import Casebook
@@ -47,7 +46,7 @@ class Inquiry:
             watch.layout, window.carry, fault, steps, 0.0, history, donor=window.healthy, weights=window.weights
         )
         scene.allowed, scene.id_field = set(watch.gate.baseline.allowed), self._guard.sample_id_field
-        if updated_before:
+        if updated_before and not fault.spoilt:
             scene.unfaithful.append("an earlier update of the same batch had already moved the weights")
         return scene
 
@@ -55,9 +54,11 @@ class Inquiry:
         """A collective."""
         fault, ranks = scene.fault, self._watch.ranks
         if first := self.casebook.assumed(fault):
-            found = casebook.repeat(scene, first, None) if ranks.rank == fault.rank else None
+            found = self._repeat(scene, first, None) if ranks.rank == fault.rank else None
         else:
-            self._load_last_good(scene)
+            # A rank that gave up here would leave the others in a broadcast.
+            with self._watch.output.failures.contained("reading a snapshot") if ranks.size == 1 else nullcontext():
+                self._load_last_good(scene)
             # Collectives spread a bad value to all ranks, but only the one whose batch made it can reproduce it.
             spreads = fault.phase in ("forward", "backward")
             examines = ranks.rank == fault.rank or (spreads and ranks.rank in fault.witnesses)
@@ -91,7 +92,7 @@ class Inquiry:
         if incident.op or incident.phase == "input":
             incident = replace(incident, rank=watch.ranks.rank, host=watch.ranks.host)
         first = self.casebook.original(incident)
-        return casebook.repeat(scene, first, incident) if first else incident
+        return self._repeat(scene, first, incident) if first else incident
 
     def trial(self, scene: Scene, incident: Incident, remedy: Remedy) -> bool | None:
         """Whether the failed step is finite and still learns under a remedy; None if unknown. A collective."""
@@ -123,6 +124,11 @@ class Inquiry:
             with self._watch.output.writing():
                 bundle.write_report(incident.folder, incident, text.full_report(incident))
 
+    def _repeat(self, scene: Scene, first: Incident, located: Incident | None) -> Incident:
+        with self._watch.output.failures.contained("naming the samples of a repeat"):
+            return casebook.repeat(scene, first, located)
+        return casebook.repeat(replace(scene, steps=[]), first, located)
+
     def _saved(self, scene: Scene, incident: Incident) -> Incident:
         watch, folder = self._watch, None
         if not self._seconds:
@@ -149,7 +155,7 @@ class Inquiry:
         weights = {name: values[key].cpu() for name, key in keys.items() if key in values}
         optimizer = layout.optimizers[fault.optimizer or 0]
         state = snapshot.contents.optimizer_state(optimizer, values) if fault.phase == "optimizer" else None
-        named = {
-            layout.name(key): batches.map_tensors(entry, lambda _, t: t.cpu()) for key, entry in (state or {}).items()
-        }
-        scene.good = LastGood(snapshot.step, weights, named)
+        scene.good = LastGood(snapshot.step, weights, {layout.name(key): e for key, e in (state or {}).items()})
+        if spoilt := {name: weights[name] for name in fault.spoilt if name in weights}:
+            scene.weights = spoilt | scene.weights
+            scene.unfaithful.append(f"the step had damaged weights, which were replayed as of step {snapshot.step}")

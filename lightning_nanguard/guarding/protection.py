@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import torch
 
 from lightning_nanguard.carry import Carry
 from lightning_nanguard.checks.history import Recorder
+from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.guarding.account import Account
 from lightning_nanguard.guarding.judge import Judge
 from lightning_nanguard.guarding.response import Response
 from lightning_nanguard.guarding.results import Results
+from lightning_nanguard.guarding.saving import Saving
 from lightning_nanguard.guarding.survival import Survival
 from lightning_nanguard.guarding.window import Window
 from lightning_nanguard.layout import Layout, parameters_of
-from lightning_nanguard.patches import Patch
 from lightning_nanguard.recovery.healer import Healer
 from lightning_nanguard.recovery.ladder import Ladder
 from lightning_nanguard.recovery.snapshots import Snapshots, is_small
@@ -25,10 +27,10 @@ from lightning_nanguard.steps import Fault, Reading, Step
 from lightning_nanguard.watching.listener import Listener
 
 if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
     from lightning_nanguard.callbacks.guard import NaNGuard
     from lightning_nanguard.watching.watch import Watch
-
-_SAVE_MINUTES = 30.0
 
 
 class Protection(Listener):
@@ -39,7 +41,7 @@ class Protection(Listener):
         self.passive = guard.on_nan == "report" or watch.ranks.loss_only
         self.window, self.recorder = Window(), Recorder()
         self.snapshots = Snapshots(guard.snapshot_depth, watch.ranks, output.folder, output.failures, output.say)
-        self.ladder = Ladder(guard.max_lost_share, guard.snapshot_every_n_steps, watch.first_step)
+        self.ladder = Ladder(guard.max_lost_share, guard.snapshot_every_n_steps, watch.first_step, _length(trainer))
         self.healer = Healer("none" if self.passive else guard.heal, self.memory.get("remedies", []))
         self.account = Account(self, guard, self.healer)
         self.applied = False  # an update of this batch was
@@ -49,15 +51,17 @@ class Protection(Listener):
         self._survival = Survival(watch, self.window, self._response.give_up, self.passive)
         self.run_step = self._survival.run
         self._fault: Fault | None = None  # found in this batch, and answered at its end
-        self._read = self._clean = self._snapshot_due = self._stage_due = self._save_due = False
+        self._read = self._clean = self._snapshot_due = self._stage_due = False
         self._next_snapshot, self._interval, self._small = 0, guard.snapshot_every_n_steps, False
         self._update, self._validation = ExitStack(), ExitStack()
 
-        minutes = guard.save_every_n_minutes or (math.inf if trainer.checkpoint_callbacks else _SAVE_MINUTES)
-        self._save_seconds = math.inf if self.passive else 60 * minutes
-        self._next_save = time.monotonic() + self._save_seconds
-        # A checkpoint of weights only calls no hook of a callback.
-        self._save_patch = Patch(trainer, "save_checkpoint", self._checked_first(trainer.save_checkpoint))
+        self._saving = Saving(watch, guard.save_every_n_minutes, self.passive)
+        self._versions: list[int] = []  # of the weights when a manual step began
+        if torch.is_anomaly_enabled():
+            output.say(
+                "NaNGuard: anomaly detection is on. It slows every step, and raises in backward before the guard has "
+                "seen the gradients. Remove detect_anomaly=True: the guard finds the op by replay."
+            )
         if watch.ranks.loss_only:
             output.say(
                 f"NaNGuard: {type(trainer.strategy).__name__} owns the gradients and the update. A non-finite loss is "
@@ -67,7 +71,7 @@ class Protection(Listener):
     def new_layout(self, old: Layout | None) -> None:
         self.window.carry = Carry(self.watch.layout)
         self.healer.attach(self.watch.layout)
-        self._small = is_small(self.watch.layout)
+        self._small = not self.watch.ranks.sharded and is_small(self.watch.layout)  # shards differ between ranks
 
     def started(self) -> None:
         """This snapshot serves until a step has shown that the state works, and lazy modules have their weights."""
@@ -84,12 +88,15 @@ class Protection(Listener):
             waited = self.ladder.progress >= self._next_snapshot
             self._snapshot_due = self._stage_due or not self.snapshots.kept or (waited and not watch.trend.episode)
         watch.gate.thorough |= self._snapshot_due
-        if watch.ranks.rank == 0 and time.monotonic() >= self._next_save:  # one clock decides for all ranks
+        if time.monotonic() >= self._saving.next:
             watch.gate.flags.save_due = True
+        if watch.layout.moves_unseen and not (watch.ranks.sharded or watch.ranks.loss_only):
+            watch.gate.step_began()
+            self._versions = compat.versions(watch.layout.optimized.values())
 
     def judge(self, reading: Reading) -> None:
         self._read, self._clean = True, False
-        self._save_due |= reading.flags.save_due
+        self._saving.due |= reading.flags.save_due
         self._stage_due |= reading.flags.new_stage
         if self._fault is None:
             self._fault = self._judge.fault_in(reading)
@@ -109,8 +116,10 @@ class Protection(Listener):
         self.recorder.note_rates(watch.now.index, index, reading.rates)
         if watch.high and watch.trend.episode:
             self.recorder.note_layers(watch.layout, index, watch.trend.episode.onset)
-        if (self._snapshot_due or self._stage_due) and self._clean and self._fault is None and not self.applied:
-            self._snapshot(reading, index)
+        # The weights have just given a finite step and are not yet updated: the moment to keep them.
+        due = (self._snapshot_due or self._stage_due) and self._clean and self._fault is None and not self.applied
+        if due and self._snapshot(self.window.steps[0]) and not reading.overflow:
+            self.recorder.note_layers(watch.layout, index, None)
         self.applied |= not (reading.vetoed or reading.overflow)
 
     def before_update(self, reading: Reading) -> None:
@@ -128,6 +137,11 @@ class Protection(Listener):
         unread = bool(watch.gate.losses) and (watch.ranks.loss_only or (manual and self._read))
         if self._fault is None and (unread or (manual and step.error and self._survival.everywhere)):
             watch.read(None)
+        elif manual and not self._read and self._updated_by_hand():
+            watch.read(None)
+            self.applied = self._clean
+            if self._clean and (self._snapshot_due or self._stage_due) and not self.passive:
+                self._snapshot(Step(step.index + 1, step.epoch, step.batch_idx + 1, step.global_step))
         if self._fault is None:
             self._close_window()
         else:
@@ -135,8 +149,10 @@ class Protection(Listener):
             self.answer()
             if not self.passive:
                 self._results.undo_what_hooks_add()
-        if self._save_due and not self.window.steps:
-            self._save_due, self._next_save = False, time.monotonic() + self._save_seconds
+        if self._saving.deferred:
+            self._saving.catch_up()
+        if self._saving.due and not self.window.steps:
+            self._saving.restart()
             watch.settle()
             if watch.trend.onset is None:
                 self._response.save()
@@ -160,6 +176,9 @@ class Protection(Listener):
 
     def before_settling(self) -> None:
         self._validation.close()
+
+    def epoch_end(self) -> None:
+        self._saving.catch_up()
 
     def train_end(self) -> None:
         self._fault = self._judge.unfinished_streak()
@@ -186,25 +205,29 @@ class Protection(Listener):
         self.memory["remedies"] = self.healer.state()
 
     def finish(self) -> None:
-        self._save_patch.remove()
+        self._saving.remove()
         self._results.remove()
         self.healer.detach()
         self.snapshots.clear()
 
-    def _snapshot(self, reading: Reading, optimizer: int) -> None:
-        """The weights have just given a finite step and are not yet updated: the moment to keep them."""
-        watch, first = self.watch, self.window.steps[0]
+    def _updated_by_hand(self) -> bool:
+        layout, ranks = self.watch.layout, self.watch.ranks
+        moved = not layout.optimized or self._versions != compat.versions(layout.optimized.values())
+        return moved and not (ranks.sharded or ranks.loss_only)
+
+    def _snapshot(self, first: Step) -> bool:
+        """Keep the state from before `first`, unless the run may be diverging."""
+        watch = self.watch
         if self._stage_due:
             self.snapshots.clear()
         elif self.snapshots.kept and (watch.high or watch.trend.onset is not None):
-            return
+            return False
         self._snapshot_due = self._stage_due = False
         self._plan_snapshot()
         kept = self.snapshots.kept
         pin = kept[0].step if kept and self.ladder.in_trouble else watch.trend.drift_since
         self.snapshots.take(watch.layout, self.window.carry, first, self.ladder.progress, pin)
-        if not reading.overflow:
-            self.recorder.note_layers(watch.layout, optimizer, None)
+        return True
 
     def _plan_snapshot(self) -> None:
         self._next_snapshot = self.ladder.progress + (self.ladder.gap if self._small else self._interval)
@@ -229,10 +252,10 @@ class Protection(Listener):
             if parameter.grad is not None:
                 parameter.grad.detach().zero_()
 
-    def _checked_first(self, save: Callable[..., None]) -> Callable[..., None]:
-        def save_checkpoint(*args: Any, **kwargs: Any) -> None:
-            if self.watch.validated or not self.watch.trainer.validating:  # in validation, weights may be swapped
-                self.watch.settle()
-            save(*args, **kwargs)
 
-        return save_checkpoint
+def _length(trainer: Trainer) -> int:
+    """The batches that the run is planned to have; 0 if that is not known."""
+    epochs = trainer.max_epochs or 0
+    by_epochs = trainer.num_training_batches * epochs if epochs > 0 else math.inf
+    by_steps = trainer.max_steps * trainer.accumulate_grad_batches if trainer.max_steps > 0 else math.inf
+    return int(length) if (length := min(by_epochs, by_steps)) < math.inf else 0

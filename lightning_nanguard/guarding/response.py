@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
-from lightning_nanguard import reductions
 from lightning_nanguard.checks import inspection
+from lightning_nanguard.checks.state import bad_optimizer_state
 from lightning_nanguard.diagnosis.casebook import signature
 from lightning_nanguard.failures import brief
 from lightning_nanguard.guarding import rerun
@@ -121,7 +121,8 @@ class Response:
         plan = _Plan(Rung("skip"), self._window.length + fault.skipped_before)
         if self._guard.on_nan == "recover":
             recurred = case.incident.repeat_of is not None or fault.skipped_before > 0
-            plan.remedies = healer.choose(case, recurred, trial)
+            with watch.output.failures.contained("choosing a remedy"):
+                plan.remedies = healer.choose(case, recurred, trial)
             plan.withdrawn = healer.review(repr(signature(case.incident)), watch.now.index)
         if plan.retries:
             return replace(plan, skipped=0)
@@ -137,7 +138,8 @@ class Response:
             stops = plan.rung.action == "stop" and self._guard.on_nan != "report"
             return _Plan(plan.rung if stops else Rung("report"), 0, intact=False)
         if plan.rung.action == "stop":
-            plan.better = healer.beyond_level(case, trial)
+            with watch.output.failures.contained("choosing a remedy"):
+                plan.better = healer.beyond_level(case, trial)
         return plan
 
     def _recover(self, plan: _Plan, case: Case) -> None:
@@ -152,9 +154,12 @@ class Response:
                 plan.rung = Rung("skip")
         if plan.rung.action == "stop":
             plan.remedies = []
-        for remedy in plan.remedies:
-            self._protection.healer.adopt(remedy, repr(signature(case.incident)))
-            self._inquiry.casebook.doubt()
+        chosen, plan.remedies = plan.remedies, []
+        for remedy in chosen:
+            with self._watch.output.failures.contained("applying a remedy"):
+                self._protection.healer.adopt(remedy, repr(signature(case.incident)))
+                plan.remedies.append(remedy)
+                self._inquiry.casebook.doubt()
 
     def _undo(self) -> None:
         with uninterrupted():
@@ -176,7 +181,7 @@ class Response:
     def _damaged(self) -> bool:
         layout = self._watch.layout
         model = self._watch.gate.baseline.damaged(layout, layout.state())
-        return bool(model or reductions.non_finite(layout.optimizer_state()))
+        return bool(model or bad_optimizer_state(layout))
 
 
 def _concluded(incident: Incident, plan: _Plan, applied: bool) -> Incident:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from lightning_nanguard import batches
+from lightning_nanguard import batches, tensors
 from lightning_nanguard.carry import Carry
 from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.failures import brief
@@ -14,6 +14,7 @@ from lightning_nanguard.layout import Layout
 from lightning_nanguard.steps import RandomState, Step
 
 _LONGEST = 64  # batches of one accumulation window that are kept
+_MOST_BYTES = 2**29  # of those batches together, which may be on the device
 _PROBATION = 3  # first steps, whose batches are copied until it is known whether the step edits them
 
 
@@ -47,6 +48,8 @@ class Window:
         if len(self.steps) == _LONGEST:
             self.steps[0].unreplayable = f"only {_LONGEST} batches of the accumulation window were kept"
             del self.steps[1]
+        if self.steps:
+            self._make_room()
         self.steps.append(step)
         self.length += 1
 
@@ -61,3 +64,8 @@ class Window:
             self.previous = self.steps[-1]
             self.healthy = self.previous if healthy else self.healthy
         self.steps, self.length, self.weights = [], 0, {}
+
+    def _make_room(self) -> None:
+        size = sum(tensor.nbytes for tensor in self._fields if tensors.is_dense(tensor))
+        for step in self.steps[: max(0, len(self.steps) - _MOST_BYTES // max(size, 1))]:
+            step.args, step.unreplayable = None, "the batches of the accumulation window were too large to keep"

@@ -38,11 +38,12 @@ class Contents:
 
     def restore_optimizers(self, layout: Layout, values: Mapping[str, Tensor], all_settings: bool) -> None:
         """Schedulers are not rewound, so the settings that one drives stay as they are, unless `all_settings`."""
+        present = layout.stateful(held=True)
         for optimizer, groups, state in self.optimizers:
-            if layout.index_of(optimizer) is None:
+            if optimizer not in present:
                 continue
             driven = () if all_settings or not layout.is_scheduled(optimizer) else _driven(layout)
-            for group, saved in zip(optimizer.param_groups, groups):
+            for group, saved in zip(optimizer.param_groups, groups if layout.outer(optimizer) else ()):
                 for key in saved.keys() - driven:
                     group[key] = _thaw(saved[key], group.get(key), None, values)
             live = state_of(optimizer)
@@ -51,16 +52,16 @@ class Contents:
             for parameter, saved in state.items():
                 live[parameter] = _thaw(saved, live.get(parameter), parameter, values)
         known = [optimizer for optimizer, _, _ in self.optimizers]
-        for optimizer in layout.optimizers:
+        for optimizer in present:
             if optimizer not in known:  # built after the snapshot: back to its beginning
                 state_of(optimizer).clear()
         for scaler, names in self.scalers:
             pytorch.reset_scaler(scaler, [values[name] for name in names])
 
     def optimizer_state(self, optimizer: Optimizer, values: Mapping[str, Tensor]) -> dict[Any, Any] | None:
-        """A copy of one optimizer's saved state."""
+        """A copy of one optimizer's saved state, in host memory."""
         state = next((state for known, _, state in self.optimizers if known is optimizer), None)
-        return state and {key: _thaw(saved, None, key, values) for key, saved in state.items()}
+        return state and {key: _on_host(saved, values) for key, saved in state.items()}
 
 
 def model_tensors(layout: Layout, carry: Carry) -> dict[str, Tensor]:
@@ -90,13 +91,15 @@ def collect(layout: Layout, carry: Carry, kept: Kept | None) -> tuple[Contents, 
         earlier = {f"buffer/{name}": kept.buffer(name) for name in kept.layout.buffer_slots}
         values |= {name: tensor for name, tensor in earlier.items() if tensor is not None and name in values}
     contents = Contents()
-    for index, optimizer in enumerate(layout.optimizers):
+    unsynced = layout.unsynced()
+    for index, optimizer in enumerate(layout.stateful(held=True)):
         groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
-        kind = "shard" if state_of(optimizer) is not optimizer.state else "state"
-        state = {
-            key: _freeze(entry, f"{kind}/{index}/{position}", values)
-            for position, (key, entry) in enumerate(state_of(optimizer).items())
-        }
+        # Only what is named "state" is the same on all ranks.
+        alike = layout.index_of(optimizer) is not None and state_of(optimizer) is optimizer.state
+        state = {}
+        for position, (key, entry) in enumerate(state_of(optimizer).items()):
+            kind = "state" if alike and id(key) in layout.names and id(key) not in unsynced else "own"
+            state[key] = _freeze(entry, f"{kind}/{index}/{layout.names.get(id(key), position)}", values)
         contents.optimizers.append((optimizer, _freeze(groups, f"group/{index}", values), state))
     for index, scaler in enumerate(layout.scalers):
         state_tensors = {f"scaler/{index}/{i}": tensor for i, tensor in enumerate(pytorch.scaler_tensors(scaler))}
@@ -140,6 +143,14 @@ def _freeze(value: Any, name: str, values: dict[str, Tensor]) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_freeze(item, f"{name}/{index}", values) for index, item in enumerate(value))
     return value if callable(value) else copy.copy(value)
+
+
+def _on_host(saved: Any, values: Mapping[str, Tensor]) -> Any:
+    if isinstance(saved, _Stored):
+        return values[saved.name].to("cpu", copy=True)
+    if type(saved) is dict:
+        return {key: _on_host(item, values) for key, item in saved.items()}
+    return type(saved)(_on_host(item, values) for item in saved) if type(saved) in (list, tuple) else saved
 
 
 def _thaw(saved: Any, live: Any, parameter: Any, values: Mapping[str, Tensor]) -> Any:

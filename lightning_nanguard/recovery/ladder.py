@@ -20,8 +20,9 @@ class Rung:
 
 
 class Ladder:
-    def __init__(self, max_lost_share: float, interval: int, start: int) -> None:
+    def __init__(self, max_lost_share: float, interval: int, start: int, length: int) -> None:
         self._share, self._interval, self._start = max_lost_share, interval, start
+        self._length = length  # of the whole run, in batches
         self._horizon = max(1000, 20 * interval)
         self.progress = 0  # batches whose work is in the present weights
         self._lost: deque[tuple[int, int]] = deque()  # (step, batches lost there)
@@ -55,9 +56,11 @@ class Ladder:
             self._lost.popleft()
         lost, seen = sum(count for _, count in self._lost), min(step + 1, self._horizon * per_update)
         several = len(self._lost) >= 3 or fault.skipped_before
-        if several and lost > max(_GRACE * per_update, self._share * seen) and self._share < 1:
-            share = f"more than max_lost_share={self._share:g} allows"
-            return Rung("stop", f"{lost} of the last {seen} steps were lost, {share}")
+        # A bad shard says nothing about the model, and costs as much at the start of a run as later.
+        span = max(seen, min(self._length, self._horizon * per_update)) if fault.inputs else seen
+        if several and lost > max(_GRACE * per_update, self._share * span) and self._share < 1:
+            said = f"{lost} of the last {seen} steps were lost, more than max_lost_share={self._share:g} allows"
+            return Rung("stop", said + ("; repair the data, or raise that share" if fault.inputs else ""))
 
         stuck = self._streak >= 2 and (bool(fault.carried) or fault.symptom == "learning rate")
         needed = fault.broken or (diverging and not fault.inputs) or (stuck and fault.symptom == "learning rate")

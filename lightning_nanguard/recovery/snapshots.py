@@ -78,8 +78,12 @@ class Snapshots:
 
     def take(self, layout: Layout, carry: Carry, step: Step, progress: int, pin: int | None) -> None:
         """Keep the state from before `step`, which the caller has verified. The last one from before `pin` stays."""
-        structure, values = contents.collect(layout, carry, step.kept)
-        snapshot = Snapshot(step.index, progress, structure, self._share_out(values), [])
+        structure, values = contents.Contents(), None
+        with self._failures.contained("taking a snapshot"):
+            structure, values = contents.collect(layout, carry, step.kept)
+        if values is None and self._ranks.size == 1:
+            return
+        snapshot = Snapshot(step.index, progress, structure, self._share_out(layout, values or {}), [])
         evicted = None
         if len(self.kept) >= self._depth:
             pinned = pin is not None and len(self.kept) > 1 and self.kept[0].step <= pin < self.kept[1].step
@@ -88,10 +92,11 @@ class Snapshots:
             if evicted and not self._on_disk:
                 self._drop(evicted)
             with self._failures.contained("taking a snapshot"):
-                for name, (owner, _, _) in snapshot.owners.items():
-                    if owner != self._ranks.rank:
-                        del values[name]
-                snapshot.stores = self._write(values, _maybe_constant(layout, values))
+                if values is not None:
+                    for name, (owner, _, _) in snapshot.owners.items():
+                        if owner != self._ranks.rank:
+                            del values[name]
+                    snapshot.stores = self._write(values, _maybe_constant(layout, values))
             if snapshot.stores or self._ranks.size > 1:  # all ranks must keep the same list
                 if evicted in self.kept:
                     self._drop(evicted)
@@ -163,12 +168,14 @@ class Snapshots:
         for store in snapshot.stores[:1]:
             self._spare.append(store) if isinstance(store, MemoryStore) and not self._on_disk else store.discard()
 
-    def _share_out(self, values: dict[str, Tensor]) -> _Owners:
+    def _share_out(self, layout: Layout, values: dict[str, Tensor]) -> _Owners:
         """Under DDP all ranks have the same weights and optimizer state, so each keeps only a share of them."""
         owners: _Owners = {}
         loads = [0] * self._ranks.size
+        own = {f"weight/{layout.names[key]}" for key in layout.unsynced()} if self._ranks.replicated else ()
         for name, value in values.items() if self._ranks.replicated else ():
-            if name.startswith(("weight/", "state/")) and value.numel() > 1 and value.layout == torch.strided:
+            alike = name.startswith(("weight/", "state/")) and name not in own
+            if alike and value.numel() > 1 and value.layout == torch.strided:
                 owner = loads.index(min(loads))
                 loads[owner] += storage.size_of(value)
                 owners[name] = owner, value.shape, value.dtype

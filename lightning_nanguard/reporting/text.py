@@ -71,7 +71,7 @@ def full_report(incident: Incident) -> str:
 
 
 def repeat_line(incident: Incident, count: int) -> str:
-    first = f"{incident.cause} of step {incident.repeat_of}"
+    first = f"fault of step {incident.repeat_of} ({incident.cause})"
     return printable(f"NaNGuard: the {first} has now occurred {count} times (step {incident.step}): {incident.done}")
 
 

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nanguard.checks.state import sound_buffers
 from lightning_nanguard.compat import lightning as compat
 from lightning_nanguard.watching.watch import Watch
 from lightning_nanguard.watching.watcher import Callback, Watcher
@@ -19,7 +20,8 @@ class Hooks(Callback):
 
     on_before_zero_grad = None  # type: ignore[assignment]  # Lightning passes over such a hook at no cost
 
-    def __init__(self) -> None:
+    def __init__(self, sound: set[str]) -> None:
+        self._sound = sound  # the buffers that held no NaN before a checkpoint was loaded
         self.watch: Watch | None = None  # set while training runs
 
     @classmethod
@@ -30,11 +32,12 @@ class Hooks(Callback):
     def join(cls, trainer: Any) -> None:
         """Lightning is iterating over the old list, so it gets a new one."""
         if cls.of(trainer) is None:
-            trainer.callbacks = [cls(), *trainer.callbacks]
+            trainer.callbacks = [cls(sound_buffers(trainer.lightning_module)), *trainer.callbacks]
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if self.watch is None:  # or else a tuner has started the loop again
-            self.watch = Watch(trainer, [callback for callback in trainer.callbacks if isinstance(callback, Watcher)])
+            watchers = [callback for callback in trainer.callbacks if isinstance(callback, Watcher)]
+            self.watch = Watch(trainer, watchers, self._sound)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self.watch:

@@ -115,12 +115,11 @@ class Taps:
         """The scaler's verdict has come with our read, so it needs none of its own."""
 
         def decide(optimizer: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
-            inner = lightning.raw(optimizer)
-            ours = self.armed and self.layout is not None and self.layout.index_of(inner) is not None
-            reading = self._checked(inner, scaler, optimizer) if ours else None
+            known = self.layout.outer(lightning.raw(optimizer)) if self.armed and self.layout else None
+            reading = None if known is None else self._checked(known, scaler, optimizer)
             if reading is None or not reading.protected or reading.scaled:
                 return original(optimizer, state, *args, **kwargs)
-            if not reading.overflow:
+            if not reading.overflow_here:
                 return optimizer.step(*args, **kwargs)
             self._reading = None
             return None
@@ -149,11 +148,14 @@ class Taps:
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         if self.layout is None:
             return
-        reading = self._checked_directly(optimizer) if self.layout.index_of(optimizer) is not None else self._reading
+        known = self.layout.outer(optimizer)
+        reading = self._reading if known is None else self._checked_directly(known)
         if reading is None or reading.optimizer is None:
             return
-        if reading.vetoed:  # every optimizer of torch passes over a parameter without a gradient
-            self.veto_missed = False
+        if reading.vetoed:
+            if optimizer is known and self.layout.wraps(optimizer):  # it may need gradients, and they are 0 by now
+                return
+            self.veto_missed = False  # every optimizer of torch passes over a parameter without a gradient
             for parameter in parameters_of(reading.optimizer):
                 parameter.grad = None
         elif self._updating is None and not self.evaluation and not reading.overflow:

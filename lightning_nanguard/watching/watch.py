@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from lightning_nanguard.checks.gate import Gate
 from lightning_nanguard.checks.stages import Stages
 from lightning_nanguard.checks.trend import Trend
 from lightning_nanguard.compat import lightning as compat
+from lightning_nanguard.failures import brief
 from lightning_nanguard.layout import Layout
 from lightning_nanguard.patches import Patch
 from lightning_nanguard.ranks import Ranks
@@ -36,10 +38,11 @@ _TURNS = 4  # updates of one optimizer in a batch that get statistics of their o
 
 
 class Watch:
-    def __init__(self, trainer: Any, watchers: list[Watcher]) -> None:
+    def __init__(self, trainer: Any, watchers: list[Watcher], sound: set[str]) -> None:
         self.trainer, self.ranks, self.layout = trainer, Ranks(trainer), Layout(trainer)
         self.output = Output(trainer, next(filter(None, (getattr(item, "dirpath", None) for item in watchers)), None))
-        self.gate, self.trend = Gate(self.ranks), Trend()
+        self.gate, self.trend = Gate(self.ranks, self.output.failures), Trend()
+        self.gate.baseline.sound = sound if trainer.ckpt_path else set()
         self.taps = Taps(
             self._add_loss, self._check, partial(self.tell, "before_update"), partial(self.tell, "after_update")
         )
@@ -136,7 +139,8 @@ class Watch:
         self._has_news |= reading.flags.news
         if reading.flags.new_stage:
             self.trend.reset()
-            self.before_stage, self.recent = self.recent, deque(maxlen=self.recent.maxlen)
+            self.before_stage = deque(replace(r, optimizer=None) for r in self.recent)  # it may have been replaced
+            self.recent = deque(maxlen=self.recent.maxlen)
             self.stage = self.now.index, "; ".join(dict.fromkeys(self._stage_changes)) or "a change on another rank"
             self._stage_changes = []
         if self.guard:
@@ -219,9 +223,12 @@ class Watch:
     def _start_step(self, args: tuple[Any, ...]) -> None:
         step = self.now
         self._refresh_layout()
-        if step.index - self.first_step in (1, 2, 16):  # a user's scaler may be made on first use
-            self.layout.find_scalers()
-        self.fields = {} if not args or isinstance(args[0], Iterator) else batches.tensors_in(args[0])
+        if step.index - self.first_step in (1, 2, 16):  # a user's scaler or optimizer may be made on first use
+            self.layout.find_helpers()
+        try:
+            self.fields = {} if not args or isinstance(args[0], Iterator) else batches.tensors_in(args[0])
+        except Exception as error:
+            self.output.failures.warn("batch", f"a batch cannot be looked into ({brief(error)}). Training goes on.")
         new_epoch, self._last_epoch = step.epoch != self._last_epoch, step.epoch
         if changes := self._stages.of_batch(self.fields, new_epoch, lambda: self.trainer.is_last_batch):
             self.announce_stage(changes)
