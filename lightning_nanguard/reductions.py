@@ -83,7 +83,7 @@ class Reducer:
         if self._odd:
             odd = [values[index] for index in self._odd]
             # An 8-bit float is widened for its check, and only one such copy may live at a time.
-            for chunk in [[t for t in odd if t.element_size() > 1], *([t] for t in odd if t.element_size() == 1)]:
+            for chunk in [[t for t in odd if t.dtype.itemsize > 1], *([t] for t in odd if t.dtype.itemsize == 1)]:
                 for group in _by_kind(chunk).values():
                     parts += self._norms([tensor for _, tensor in group], exact)
         return parts

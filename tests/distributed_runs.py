@@ -202,6 +202,25 @@ def gathering_loss():
     return against_plain(Gathering, faults={5: "input"})
 
 
+class Experts(Net):
+    """Each rank has a head of its own, which DDP ignores."""
+
+    _ddp_params_and_buffers_to_ignore = ("head.weight", "head.bias")
+
+
+def weights_of_one_rank():
+    return against_plain(Experts, At([9], damage_one_rank))
+
+
+def overflow_on_one_rank():
+    class Overflowing(Experts):
+        def on_after_backward(self):
+            if self.global_rank == 1 and self.global_step == 5:
+                self.head.bias.grad.fill_(kit.INF)
+
+    return against_plain(Overflowing, precision="16-mixed")
+
+
 def flaky_device():
     calls = itertools.count()
 

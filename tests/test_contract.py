@@ -234,7 +234,7 @@ def test_a_wrong_argument_in_yaml_fails_before_training(argument, value, monkeyp
     monkeypatch.setattr(sys, "argv", ["train.py"])
     with open("config.yaml", "w") as file:
         file.write(
-            f"trainer:\n callbacks:\n - class_path: lightning_nanguard.NaNGuard\n init_args:\n {argument}: {value}\n"
+            f"trainer: {{callbacks: [{{class_path: lightning_nanguard.NaNGuard, init_args: {{{argument}: {value}}}}}]}}"
         )
     with pytest.raises((SystemExit, ValueError)) as raised:
         LightningCLI(Model, args=["--config", "config.yaml"], run=False)

@@ -328,3 +328,57 @@ def test_finite_values_whose_sum_overflows_are_no_incident():
     model.register_buffer("huge", torch.full((8,), 3e38))
     fit(model, data(6), guard)
     assert not guard.incidents
+
+
+def test_a_running_logarithm_that_reaches_minus_infinity_is_no_mask():
+    class Model(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("log_prior", torch.arange(8.0))
+
+        def loss(self, batch):
+            self.log_prior += batch["gate"].log()
+            return self(batch["x"]).square().mean()
+
+    fit(model := Model(), data(8, {5: "gradient"}), guard := NaNGuard())
+    assert brief(guard) == [(5, "forward", "skip")] and kit.all_finite(model.log_prior)
+
+
+def test_a_nan_buffer_from_a_checkpoint_is_not_taken_as_meant():
+    def make():
+        model = Net()
+        model.register_buffer("center", torch.zeros(3))
+        return model
+
+    fit(make(), data(4), At([3], lambda _, module: module.center.fill_(kit.NAN))).save_checkpoint("bad.ckpt")
+    with pytest.raises(NaNGuardError, match="center"):
+        fit(make(), data(4), NaNGuard(), ckpt_path="bad.ckpt", max_epochs=2)
+
+
+def test_large_frozen_weights_are_read_rarely_and_still_recovered(monkeypatch):
+    monkeypatch.setattr("lightning_nanguard.checks.gate._LARGE", 4)
+    model = Net()
+    model.head.requires_grad_(False)
+    fitted = fit(model, data(12), guard := NaNGuard(), At([9], kit.poison))
+    assert brief(guard) == [(9, "state", "rollback")] and kit.all_finite(kit.state(fitted))
+
+
+def test_anomaly_mode_is_pointed_out(console):
+    fit(Net(), data(2), NaNGuard(), detect_anomaly=True)
+    assert "Remove detect_anomaly=True" in console()[0]
+
+
+def test_a_batch_with_cycles_and_a_dataset_on_board():
+    class Node:
+        pass
+
+    nodes = [Node() for _ in range(30)]
+    for node in nodes:
+        node.others, node.value, node.dataset = nodes, torch.zeros(1), [[index] for index in range(5000)]
+
+    class Model(Net):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch | {"graph": nodes[0]}
+
+    fit(Model(), data(6, {4: "gradient"}), guard := NaNGuard(save_data=False))
+    assert [(i.step, i.cause, i.samples) for i in guard.incidents] == [(4, "singular-gradient", (3,))]

@@ -43,7 +43,7 @@ def test_the_report_as_a_whole(console):
         "NaNGuard: non-finite gradient at step 5 (epoch 0, batch 5): singular-gradient\n"
         f"  {kit.__file__}:{line_of(Net.loss, 'sqrt')}, reaching the gradient of body.0.weight\n"
         '      distance = (batch["gate"] * (1 + 0.01 * out.square())).sqrt()\n'
-        "The forward pass is finite, but sqrt has no finite slope at its input: its backward divides 0.00125 by "
+        "  The forward pass is finite, but sqrt has no finite slope at its input: its backward divides 0.00125 by "
         "exactly 0\n"
         "  in 1 of its 8 entries.\n"
         "  Samples 3 of the batch (ids 43)\n"
@@ -407,3 +407,49 @@ def test_damage_that_no_hook_explains_lists_the_suspects():
     guard = NaNGuard()
     fit(Net(), data(8), guard, At([5], kit.poison))
     assert guard.incidents[0].line is None and "At.on_train_batch_end" in guard.incidents[0].advice
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (lambda: torch.Generator().manual_seed(0), lambda g: torch.rand((), generator=g).item()),
+        (lambda: np.random.default_rng(0), lambda g: g.random()),
+        (lambda: np.random.RandomState(0), lambda g: g.rand()),
+        (lambda: random.Random(0), lambda g: g.random()),
+    ],
+)
+def test_a_generator_on_the_module_is_rewound_for_the_replay_and_left_as_it_was(make, draw):
+    twin = make()
+    draws = [draw(twin) for _ in range(9)]
+    model = Custom(lambda m, out, gate: out * torch.tensor(abs(draw(m.noise) - draws[5])).log())
+    model.noise = make()
+    assert first_incident(None, model=model).cause == "domain-error" and draw(model.noise) == draws[8]
+
+
+def test_a_replay_does_not_advance_a_global_generator():
+    noise, twin = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
+    first_incident(lambda m, out, gate: out * (gate * torch.rand(8, generator=noise)).log())
+    assert torch.equal(torch.rand(8, generator=noise), [torch.rand(8, generator=twin) for _ in range(9)][-1])
+
+
+def test_numpys_spare_normal_number_is_kept_for_the_replay():
+    np.random.seed(0)
+    fatal = np.random.randn(8)[5:7].tolist()
+    for value in fatal:
+        np.random.seed(0)
+        model = Custom(lambda m, out, gate, value=value: out * torch.tensor(abs(np.random.randn() - value)).log())
+        fit(model, data(8), guard := NaNGuard())
+        assert [incident.cause for incident in guard.incidents] == ["domain-error"]
+
+
+def test_the_trace_passes_through_a_gru():
+    model = Custom(lambda m, out, gate: m.rnn((out * gate.log())[None, :, None].expand(3, 8, 1))[0])
+    model.rnn = torch.nn.GRU(1, 4)
+    incident = first_incident(None, model=model)
+    assert (incident.cause, incident.op) == ("domain-error", "log")
+
+
+def test_a_window_that_is_too_large_to_keep_gives_a_partial_report(monkeypatch):
+    monkeypatch.setattr("lightning_nanguard.guarding.window._MOST_BYTES", 300)
+    fit(Net(), data(8, {4: "loss"}), guard := NaNGuard(), accumulate_grad_batches=4)
+    assert kit.brief(guard) == [(4, "forward", "skip")] and "too large" in guard.incidents[0].evidence["partial"]

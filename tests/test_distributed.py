@@ -37,6 +37,8 @@ OTHERS = [
     "stages",
     "finding_on_one_rank",
     "cost",
+    "weights_of_one_rank",
+    "overflow_on_one_rank",
 ]
 SHARDED = {
     "bad_input": (5, "input", "skip"),
@@ -159,6 +161,13 @@ class TestDDP:
 
 
 @pytest.mark.xdist_group("sharded")
+    def test_parameters_that_ddp_ignores_stay_each_ranks_own(self, ddp):
+        for scenario, actions in (("weights_of_one_rank", ["rollback"]), ("overflow_on_one_rank", [])):
+            first, second = ddp(scenario)
+            assert first["equals_plain"] and second["equals_plain"] and first["state"] != second["state"]
+            assert [incident["action"] for incident in first["incidents"]] == actions
+
+
 class TestSharded:
     def test_a_healthy_run_is_untouched(self, sharded):
         assert all(r["equals_plain"] and not r["incidents"] and not r["warnings"] for r in sharded("healthy"))

@@ -1,5 +1,6 @@
 """Each monitor alone. The findings that tests/cases/ shows are not repeated here."""
 
+import pickle
 from functools import partial
 
 import pytest
@@ -295,3 +296,21 @@ def test_a_monitor_that_fails_costs_one_warning(monkeypatch):
     with pytest.warns(UserWarning, match="the optimizer monitor failed"):
         fit(Net(), data(8, {4: "input"}), guard)
     assert kit.brief(guard) == [(4, "input", "skip")]
+
+
+def test_sampling_leaves_a_step_that_copies_or_evaluates_its_layers_alone():
+    class Model(Net):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+            self.rnn = torch.nn.LSTM(4, 4)
+
+        def forward(self, x):
+            self.teacher_bytes = len(pickle.dumps(self.head))
+            with torch.no_grad():
+                target = self.layer.eval()(x[None])[0]
+            return super().forward(self.rnn(hx=None, input=self.layer.train()(x[None]))[0][0] + target)
+
+    guarded = kit.state(fit(Model(), data(8), guard := NaNGuard()))
+    kit.assert_same(guarded, kit.state(fit(Model(), data(8))))
+    assert not guard.findings

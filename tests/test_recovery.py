@@ -236,7 +236,7 @@ def test_early_stopping_and_plateau_see_no_recovered_nan(monitor):
 def test_too_many_lost_steps_stop_the_run_and_it_resumes_with_or_without_the_guard():
     guard, model = NaNGuard(), Net()
     with pytest.raises(
-        NaNGuardError, match=r"(?s)11 of the last 31 steps.*ckpt_path='.*last-good.ckpt'.*bad-input"
+        NaNGuardError, match=r"(?s)13 of the last 33 steps.*repair the data.*ckpt_path='.*last-good.ckpt'.*bad-input"
     ) as raised:
         fit(model, data(60, dict.fromkeys(range(20, 60), "input")), guard)
     assert raised.value.incident is guard.incidents[-1] and raised.value.incident.action == "stop"
@@ -308,7 +308,7 @@ def test_on_incident_is_called_after_recovery_and_its_failure_costs_one_warning(
     ("minutes", "saver", "written"), [(None, False, True), (None, True, False), (1e-9, True, True)]
 )
 def test_last_good_is_written_on_a_timer(minutes, saver, written, monkeypatch):
-    monkeypatch.setattr("lightning_nanguard.guarding.protection._SAVE_MINUTES", 1e-9)
+    monkeypatch.setattr("lightning_nanguard.guarding.saving._MINUTES", 1e-9)
     fit(Net(), data(6), NaNGuard(save_every_n_minutes=minutes), *[ModelCheckpoint("theirs")] * saver)
     assert Path("nanguard/last-good.ckpt").exists() == written
 
@@ -321,3 +321,43 @@ def test_resuming_from_a_timed_checkpoint_equals_the_unbroken_run():
         fit(Net(), data(1) * 12, NaNGuard(save_every_n_minutes=1e-9), At([6], fail))
     resumed = fit(Net(), data(1) * 12, NaNGuard(), ckpt_path="nanguard/last-good.ckpt")
     kit.assert_same(kit.state(resumed), kit.state(fit(Net(), data(1) * 12)))
+
+
+def test_a_bad_shard_at_the_start_of_a_long_run_does_not_stop_it():
+    fitted = fit(Net(), data(100, dict.fromkeys(range(15), "input")), guard := NaNGuard())
+    assert fitted.global_step == 100 and {incident.action for incident in guard.incidents} == {"skip"}
+
+
+def test_a_checkpoint_asked_for_in_the_middle_of_a_batch_waits_for_the_recovery():
+    class Saving(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.trainer.save_checkpoint(f"{batch_idx}.ckpt")
+
+    fit(Saving(), data(8), NaNGuard(), At([5], poison))
+    assert all(kit.all_finite(torch.load(f"{index}.ckpt", weights_only=True)["state_dict"]) for index in range(8))
+
+
+def test_a_bad_first_batch_with_lazy_statistics_and_a_plateau_scheduler():
+    class Model(Net):
+        def __init__(self):
+            super().__init__()
+            self.body[1] = torch.nn.LazyBatchNorm1d()
+
+        def configure_optimizers(self):
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer := kit.adam(self.parameters()))
+            return [optimizer], [{"scheduler": scheduler, "monitor": "loss", "interval": "step"}]
+
+    guarded = kit.state(fit(Model(), data(6, {0: "input"}), guard := NaNGuard()))
+    assert brief(guard) == [(0, "input", "skip")]
+    kit.assert_same(guarded, kit.state(fit(Model(), data(6)[1:])))
+
+
+def test_a_hook_that_trips_over_a_bad_batch_gives_a_warning_and_other_errors_pass():
+    class Rounding(Net):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            round(outputs["loss"].item())
+
+    with pytest.warns(UserWarning, match="Rounding.on_train_batch_end raised ValueError"):
+        assert fit(Rounding(), data(6, {3: "input"}), NaNGuard()).global_step == 6
+    with pytest.raises(KeyError):
+        fit(Net(), data(6, {3: "input"}), NaNGuard(), At([3], lambda *_: {}["typo"]))

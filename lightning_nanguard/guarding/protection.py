@@ -71,11 +71,14 @@ class Protection(Listener):
     def new_layout(self, old: Layout | None) -> None:
         self.window.carry = Carry(self.watch.layout)
         self.healer.attach(self.watch.layout)
-        self._small = not self.watch.ranks.sharded and is_small(self.watch.layout)  # shards differ between ranks
+        if not self.watch.ranks.sharded:
+            self._small = is_small(self.watch.layout)
 
     def started(self) -> None:
         """This snapshot serves until a step has shown that the state works, and lazy modules have their weights."""
         self._stage_due = True
+        if self.watch.ranks.sharded:  # shards differ in size, and all ranks must take the same snapshots
+            self._small = all(self.watch.ranks.gather(is_small(self.watch.layout)))
         if not self.passive:
             self.snapshots.take(self.watch.layout, self.window.carry, Step(self.watch.first_step, 0, 0, 0), 0, None)
 
