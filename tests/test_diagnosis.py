@@ -443,7 +443,7 @@ def test_numpys_spare_normal_number_is_kept_for_the_replay():
 
 
 def test_the_trace_passes_through_a_gru():
-    model = Custom(lambda m, out, gate: m.rnn((out * gate.log())[None, :, None].expand(3, 8, 1))[0])
+    model = Custom(lambda m, out, gate: m.rnn((out * (gate - 0.5).log())[None, :, None].expand(3, 8, 1))[0])
     model.rnn = torch.nn.GRU(1, 4)
     incident = first_incident(None, model=model)
     assert (incident.cause, incident.op) == ("domain-error", "log")

@@ -159,8 +159,6 @@ class TestDDP:
         for result in ddp("cost"):
             assert result["extra_collectives"] == result["updates"] and 0.4 < result["share_held"] < 0.6
 
-
-@pytest.mark.xdist_group("sharded")
     def test_parameters_that_ddp_ignores_stay_each_ranks_own(self, ddp):
         for scenario, actions in (("weights_of_one_rank", ["rollback"]), ("overflow_on_one_rank", [])):
             first, second = ddp(scenario)
@@ -168,6 +166,7 @@ class TestDDP:
             assert [incident["action"] for incident in first["incidents"]] == actions
 
 
+@pytest.mark.xdist_group("sharded")
 class TestSharded:
     def test_a_healthy_run_is_untouched(self, sharded):
         assert all(r["equals_plain"] and not r["incidents"] and not r["warnings"] for r in sharded("healthy"))

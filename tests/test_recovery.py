@@ -333,7 +333,7 @@ def test_a_checkpoint_asked_for_in_the_middle_of_a_batch_waits_for_the_recovery(
         def on_train_batch_start(self, batch, batch_idx):
             self.trainer.save_checkpoint(f"{batch_idx}.ckpt")
 
-    fit(Saving(), data(8), NaNGuard(), At([5], poison))
+    fit(Saving(), data(8), NaNGuard(), At([5], kit.poison))
     assert all(kit.all_finite(torch.load(f"{index}.ckpt", weights_only=True)["state_dict"]) for index in range(8))
 
 
