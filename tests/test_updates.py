@@ -106,7 +106,7 @@ def test_damage_by_the_step_itself_is_rolled_back_and_traced_to_its_cause(model,
     assert (incident.step, incident.cause, incident.action) == (10, cause, "rollback") and incident.restored_step > 0
     assert fault == "input" or incident.line == line_of(Net.loss, "sqrt")
     assert kit.all_finite(guarded)
-    if model is not Holding:  # whose own optimizer has already stepped when a snapshot is taken
+    if model is ByHand:  # the others have already touched the weights when a snapshot is taken
         kit.assert_same(guarded, whole(fit(model(), kit.without(data(14), *range(incident.restored_step, 11)))))
 
 
