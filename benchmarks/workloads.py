@@ -98,7 +98,7 @@ WORKLOADS = {
     "transformer": Workload("transformer, 4 x 256, 512 tokens", transformer, (8, 64), 1000, 300),
     "mlp": Workload("MLP 64-128-128-10, batch 64", mlp, (64, 64), 10, 5000),
     "many": Workload("2,000 small tensors", lambda: Many(2000), (8, 16), 16, 300),
-    "very-many": Workload("20,000 small tensors", lambda: Many(20_000), (8, 16), 16, 40),
+    "very-many": Workload("20,000 small tensors", lambda: Many(20_000), (8, 16), 16, 53),
     "ddp": Workload("the transformer, 2-rank DDP", transformer, (8, 64), 1000, 300, ranks=2),
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from lightning_nanguard.compat import lightning, pytorch
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
+_END = object()
 _requires_grad, _scheduler = attrgetter("requires_grad"), attrgetter("scheduler")
 
 
@@ -92,10 +93,13 @@ class Layout:
         )
         self._flat = list(self.parameters.values())
         self.lazy = list(filter(nn.parameter.is_lazy, self._flat))
+        self._members = [*chain.from_iterable(map(dict.values, self._filled)), _END]
         self._fingerprint = self._take_fingerprint()
 
     def is_current(self) -> bool:
-        return self._fingerprint == self._take_fingerprint()
+        """This runs on every step, so the long loops stay inside C."""
+        members = chain(chain.from_iterable(map(dict.values, self._filled)), (_END,))
+        return all(map(is_, members, self._members)) and self._fingerprint == self._take_fingerprint()
 
     def qualified(self, module: nn.Module, key: str) -> str:
         prefix = self.module_names[id(module)]
@@ -200,9 +204,7 @@ class Layout:
         return list({id(optimizer): optimizer for optimizer in both}.values())
 
     def _take_fingerprint(self) -> tuple[Any, ...]:
-        """This runs on every step, so the long loops stay inside C."""
         return (
-            list(map(id, chain.from_iterable(map(dict.values, self._filled)))),
             sum(map(len, self._counted)),
             list(map(_requires_grad, self._flat)),
             list(optimizers := self._strategy.optimizers),

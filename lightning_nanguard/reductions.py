@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import torch
@@ -23,12 +24,15 @@ _PLAIN_KIND = {(torch.float32, True, False)}
 
 
 class Reducer:
-    """It remembers how it grouped the last tensors, and groups again only for others. It keeps none of them alive."""
+    """It remembers how it grouped the last tensors, and groups again only for others.
 
-    def __init__(self, device: torch.device = _CPU) -> None:
-        self._device = device
+    It keeps none of them alive but `usual`, a list that never changes and that it knows at a glance.
+    """
+
+    def __init__(self, device: torch.device = _CPU, usual: Sequence[Tensor] = ()) -> None:
+        self._device, self._usual, self._usual_ids = device, usual, list(map(id, usual))
         self._ids: list[int] | None = None
-        self._joined: list[tuple[Callable[[list[Tensor]], Tensor], list[int]]] = []
+        self._joined: list[tuple[Callable[..., Tensor], Callable[..., Any]]] = []  # how to join, and which
         self._fused: list[list[int]] = []
         self._odd: list[int] = []
 
@@ -40,14 +44,14 @@ class Reducer:
     def gradient_norms(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """Numbers whose 2-norm is that of all the gradients."""
         grads = list(map(_grad, parameters))
-        if id(None) in map(id, grads):
+        if any(map(is_, grads, repeat(None))):
             parameters = [parameter for parameter, grad in zip(parameters, grads) if grad is not None]
             grads = [grad for grad in grads if grad is not None]
         return self._parts(parameters, grads, exact=True)
 
     def _parts(self, owners: Sequence[Tensor], values: Sequence[Tensor], exact: bool) -> list[Tensor]:
-        ids = list(map(id, owners))
-        if ids == self._ids:
+        ids = self._usual_ids if owners is self._usual else list(map(id, owners))
+        if ids is self._ids or ids == self._ids:
             try:
                 return self._reduce(values, exact)
             except (RuntimeError, IndexError):  # a tensor has changed its shape, dtype or layout
@@ -71,13 +75,13 @@ class Reducer:
             else:
                 size = _JOINED // shape.numel()
                 chunks = (indices[start : start + size] for start in range(0, len(indices), size))
-                self._joined += [(torch.cat if shape else torch.stack, chunk) for chunk in chunks]
+                self._joined += [(torch.cat if shape else torch.stack, _picker(chunk)) for chunk in chunks]
         self._fused = list(fused.values())
 
     def _reduce(self, values: Sequence[Tensor], exact: bool) -> list[Tensor]:
         parts: list[Tensor] = []
-        for join, indices in self._joined:
-            parts += self._norms([join([values[index] for index in indices])], exact)
+        for join, pick in self._joined:
+            parts += self._norms([join(pick(values))], exact)
         for indices in self._fused:
             parts += self._norms([values[index] for index in indices], exact)
         if self._odd:
@@ -104,7 +108,7 @@ class Fixed:
     """Checks of one list of tensors, or of their gradients. For a few small ones, Python's overhead is all the cost."""
 
     def __init__(self, values: list[Tensor], device: torch.device) -> None:
-        self._values, self._reducer, self._gradients = values, Reducer(device), Reducer(device)
+        self._values, self._reducer, self._gradients = values, Reducer(device, values), Reducer(device, values)
         self._few = 0 < len(values) <= 16 and all(_is_small_float32(value, device) for value in values)
 
     def probes(self) -> Sequence[Tensor]:
@@ -118,6 +122,10 @@ class Fixed:
             if set(map(_kind, grads)) == _PLAIN_KIND:
                 return compat.norms(grads, None)
         return self._gradients.gradient_norms(self._values)
+
+
+def _picker(indices: list[int]) -> Callable[..., Any]:
+    return itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(indices[0], indices[0] + 1))
 
 
 def _is_small_float32(tensor: Tensor, device: torch.device) -> bool:

@@ -20,6 +20,7 @@ from lightning_nanguard.ranks import Ranks
 from lightning_nanguard.reductions import Fixed, Reducer
 from lightning_nanguard.steps import Flags, Reading, Step
 
+_FIRST = 8  # reads of a layout, in which edits between steps are looked for
 _LARGE = 2**24  # frozen entries. More are checked only in a thorough read, or once a step has failed.
 
 
@@ -61,6 +62,7 @@ class Gate:
         self._buffers, self._optimizer_state = Reducer(device), Reducer(device)
         self._optimized = list(layout.optimized.values())
         self._versions: list[int] | None = None
+        self._reads = 0
         self._allowed, self._between_steps = len(allowed), True
         self._hooked |= bool(layout.user_hooks(["on_train_batch_end", "on_train_batch_start"]))
 
@@ -110,8 +112,7 @@ class Gate:
         `scaler` has scaled the loss. `asked` is the object under which it knows the optimizer, if it decides the step.
         """
         versions, self._versions = self._versions, None
-        if versions is not None and versions != compat.versions(self._optimized):
-            self._hooked, self._unchecked = True, None  # an edit between the steps, and likely not the last
+        self._reads += 1
         self._check_update()
         thorough, self.thorough = self.thorough or optimizer is None, False
         losses, self.losses = self.losses, []
@@ -132,6 +133,15 @@ class Gate:
         local = [] if scale is None else [value.to(self.ranks.device).view(()) for value in (scale, *(found or ()))]
         shared: list[Sequence[Tensor]] = [[loss for _, loss in losses], gradients, state]
         loss, squares, state_sum, anywhere, rest = self._fetch(shared, flags, local)
+
+        # Code that edits the weights on every step shows at once, and a single edit matters only
+        # if it has done damage.
+        if (
+            versions is not None
+            and (self._reads < _FIRST or thorough or state_sum != 0)
+            and versions != compat.versions(self._optimized)
+        ):
+            self._hooked, self.updates = True, self.updates[:-1]
 
         grad_norm = math.sqrt(squares) if gradients or (parameters and self.ranks.sharded) else None
         reading = Reading(
