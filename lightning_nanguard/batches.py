@@ -87,7 +87,8 @@ def tensors_in(value: Any, path: str = "", depth: int = 0, seen: set[int] | None
         return {path: value}
     found: dict[str, Tensor] = {}
     prefix = f"{path}." if path else ""
-    items, seen = _enter(value, depth, seen)
+    usual = depth == 0 and type(value) in (list, tuple)  # this runs on every step
+    items, seen = (enumerate(value), seen) if usual else _enter(value, depth, seen)
     for key, child in items or ():
         if isinstance(child, Tensor):
             found[f"{prefix}{key}"] = child

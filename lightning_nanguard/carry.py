@@ -7,7 +7,8 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
+from operator import methodcaller
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -24,6 +25,7 @@ _SHORT = 64  # items. A longer list or dict is taken to be a log that only grows
 _CONTAINERS = (list, tuple, dict, deque)
 
 Table = dict[str, Any]
+_copy = methodcaller("copy")
 
 
 @dataclass
@@ -110,14 +112,14 @@ class Carry:
         # Attributes appear over time.
         if everything or self._unborn or self._keeps % 64 == 0 or self._keeps in (2, 3, 5, 9, 17):
             self._search()
-        exact: list[tuple[Any, Any]] = [(table, table.copy()) for table in self._exact_tables]
+        exact: list[tuple[Any, Any]] = list(zip(self._exact_tables, map(_copy, self._exact_tables)))
         lengths: list[tuple[Any, int]] = []
-        found = [buffer for table in self._buffer_tables for buffer in table.values() if buffer is not None]
+        found = list(chain.from_iterable(map(dict.values, self._buffer_tables)))
         for table, key in self._slots.values():
             if (value := table.get(key)) is not None:
                 _collect(value, found, exact, None if everything else lengths)
         chosen = list(filter(self._needs_copy, found))
-        scales = [(scaler, tensors.copies(pytorch.scaler_tensors(scaler))) for scaler in self._layout.scalers]
+        scales = list(map(_scale_of, self._layout.scalers))
         copies = tensors.copies(chosen) if chosen else []
         tables = list(map(vars, self._layout.all_modules)) if everything else self._attribute_tables
         return Kept(
@@ -129,7 +131,7 @@ class Carry:
             scales,
             lightning.keep_logged(self._layout.trainer),
             self._training,
-            [(generator, generators.state_of(generator)) for generator in self._generators],
+            list(zip(self._generators, map(generators.state_of, self._generators))),
             self._unborn,
         )
 
@@ -175,6 +177,10 @@ class Carry:
         if len(self._versions) > 4096:  # tensors that are replaced on every step
             self._versions.clear()
         return self._versions.setdefault(id(tensor), version) != version or self._keeps == 1
+
+
+def _scale_of(scaler: GradScaler) -> tuple[GradScaler, list[Tensor]]:
+    return scaler, tensors.copies(pytorch.scaler_tensors(scaler))
 
 
 @functools.cache

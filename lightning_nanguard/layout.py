@@ -55,6 +55,7 @@ class Layout:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
         self._strategy, self.device = trainer.strategy, trainer.strategy.root_device
+        self.manual = not self.module.automatic_optimization
         self.all_modules = list(self.module.modules())
         self.module_names = {id(module): pytorch.plain_name(name) for name, module in self.module.named_modules()}
         self.modules = {self.module_names[id(module)]: module for module in self.all_modules}  # the innermost wins
@@ -81,6 +82,9 @@ class Layout:
             for key in pytorch.buffer_table(module).keys()  # noqa: SIM118 - TorchScript's table is not a dict
         }
         self.own_modules = [module for module in self.all_modules if not is_stock(module)]
+        hooks = self.user_hooks(["on_before_optimizer_step", "configure_gradient_clipping"])
+        # A step's result is the loss of one update, and nothing touches the gradients before it.
+        self.plain = not (hooks or self.manual or trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1)
         self.scalers: list[GradScaler] = []
         self.held: list[Optimizer] = []  # by a module or a callback, and unknown to Lightning
         self.find_helpers()
@@ -151,11 +155,6 @@ class Layout:
                 found.setdefault(id(state_of(optimizer)), optimizer)
         return list(found.values())
 
-    @property
-    def moves_unseen(self) -> bool:
-        """Whether a step may write to the weights before any check, or without one."""
-        return bool(self._inner or self.held) or not self.module.automatic_optimization
-
     def unsynced(self) -> set[int]:
         """The ids of the weights that DDP does not keep equal on all ranks."""
         ignored = set(map(pytorch.plain_name, getattr(self._strategy.model, "parameters_to_ignore", ())))
@@ -193,6 +192,8 @@ class Layout:
         self.scalers = list(found.values())
         held = self._optimizers_in([*self.own_modules, *self.user_callbacks()])
         self.held = [optimizer for optimizer in held if self.outer(optimizer) is None]
+        # A step may write to the weights before any check, or without one.
+        self.moves_unseen = bool(self.manual or self._inner or self.held)
 
     def _optimizers_in(self, owners: Iterable[Any]) -> list[Optimizer]:
         found = (lightning.raw(value) for value in _attributes(owners) if isinstance(value, Optimizer))
@@ -211,6 +212,9 @@ class Layout:
             [len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups],
             list(map(_scheduler, self._strategy.lr_scheduler_configs)),
             list(map(type, self.lazy)),
+            self.module.automatic_optimization,
+            self.trainer.gradient_clip_val,
+            self.trainer.accumulate_grad_batches,
         )
 
 

@@ -19,8 +19,7 @@ _SMALL = 4096  # entries. On the CPU it is faster to join such tensors than to r
 _JOINED = 2**19  # entries joined at once
 _CPU = torch.device("cpu")
 
-_grad, _kind = attrgetter("grad"), attrgetter("dtype", "is_cpu", "is_sparse")
-_PLAIN_KIND = {(torch.float32, True, False)}
+_grad, _data, _is_cpu = attrgetter("grad"), attrgetter("data"), attrgetter("is_cpu")
 
 
 class Reducer:
@@ -112,15 +111,16 @@ class Fixed:
         self._few = 0 < len(values) <= 16 and all(_is_small_float32(value, device) for value in values)
 
     def probes(self) -> Sequence[Tensor]:
-        if self._few and set(map(_kind, self._values)) == _PLAIN_KIND:
-            return compat.norms([value.data for value in self._values], None)
+        if self._few and all(map(_is_cpu, self._values)):
+            return compat.norms(list(map(_data, self._values)), None)
         return self._reducer.probes(self._values) if self._values else ()
 
     def gradient_norms(self) -> Sequence[Tensor]:
-        if self._few:
-            grads = [grad for value in self._values if (grad := value.grad) is not None]
-            if set(map(_kind, grads)) == _PLAIN_KIND:
-                return compat.norms(grads, None)
+        if self._few and all(map(_is_cpu, self._values)):
+            try:
+                return compat.norms(list(map(_grad, self._values)), None)
+            except (TypeError, RuntimeError):  # a gradient is missing or sparse
+                self._few = False
         return self._gradients.gradient_norms(self._values)
 
 

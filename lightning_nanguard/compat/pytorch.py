@@ -154,7 +154,7 @@ def python_random_reader() -> Callable[[], Any]:
     generator, header = random.getstate.__self__, object.__basicsize__  # type: ignore[attr-defined]
     if sys.implementation.name != "cpython" or random.Random.__basicsize__ < header + _MT19937_BYTES:
         return random.getstate
-    return _when_changed(random.getstate, id(generator) + header, lambda: generator.gauss_next is None)
+    return _when_changed(random.getstate, id(generator) + header, lambda _: generator.gauss_next is None)
 
 
 def numpy_random_reader() -> Callable[[], Any]:
@@ -163,21 +163,20 @@ def numpy_random_reader() -> Callable[[], Any]:
     generator, read = current(), functools.partial(np.random.get_state, legacy=False)
     if type(generator) is not np.random.MT19937:
         return read
-    cached = _when_changed(read, generator.ctypes.state_address, lambda: current() is generator)
     # A spare normal number is used up without a change to that memory.
-    return lambda: read() if (state := cached())["has_gauss"] else state
+    return _when_changed(
+        read, generator.ctypes.state_address, lambda last: current() is generator and not (last and last["has_gauss"])
+    )
 
 
-def _when_changed(read: Callable[[], Any], address: int, applies: Callable[[], bool]) -> Callable[[], Any]:
+def _when_changed(read: Callable[[], Any], address: int, applies: Callable[[Any], bool]) -> Callable[[], Any]:
     """A Mersenne Twister's state takes 10 to 40 us to build, and most steps leave it alone. Its memory tells."""
     memory = (ctypes.c_char * _MT19937_BYTES).from_address(address)
     seen: list[Any] = [None, None]
 
     def state() -> Any:
-        if not applies():
-            seen[0] = None
-            return read()
-        if (now := memory.raw) != seen[0]:
+        now = memory.raw if applies(seen[1]) else None
+        if now is None or now != seen[0]:
             seen[:] = now, read()
         return seen[1]
 

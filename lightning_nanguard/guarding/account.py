@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -16,12 +17,16 @@ if TYPE_CHECKING:
     from lightning_nanguard.callbacks.guard import NaNGuard
     from lightning_nanguard.watching.listener import Listener
 
+_EVERY = 10  # logging steps
+_STATUS_SECONDS = 2.0
+
 
 class Account:
     def __init__(self, listener: Listener, guard: NaNGuard, healer: Healer) -> None:
         self._listener, self._watch, self._guard, self._healer = listener, listener.watch, guard, healer
         self._counts = listener.memory.setdefault("counts", {"causes": {}, "skipped": 0, "lost": 0, "rollbacks": 0})
         self._devices = Devices(self._watch.ranks.size)
+        self._logging_steps, self._status_due = 0, 0.0
         self.state = "running"  # or finished, stopped or interrupted
 
     def add(self, incident: Incident, skipped: int = 0) -> None:
@@ -45,6 +50,14 @@ class Account:
         with watch.output.failures.contained("on_incident"):
             self._guard.on_incident(watch.trainer, incident)
 
+    def log_now_and_then(self) -> None:
+        """The counts are logged whenever they change, so a logging step only has to extend their lines."""
+        self._logging_steps += 1
+        if self._logging_steps % _EVERY == 1:
+            self.log()
+        elif time.monotonic() >= self._status_due:
+            self._log_status()
+
     def log(self) -> None:
         counts, remedies = self._counts, self._healer.in_force
         causes, lost, rollbacks = counts["causes"], counts["lost"], counts["rollbacks"]
@@ -52,6 +65,11 @@ class Account:
         if causes:
             self._watch.log({"lost_steps": lost, "remedies": len(remedies)})
             self._watch.log({f"cause/{cause}": count for cause, count in causes.items()})
+        self._log_status()
+
+    def _log_status(self) -> None:
+        self._status_due, remedies = time.monotonic() + _STATUS_SECONDS, self._healer.in_force
+        causes, lost, rollbacks = (self._counts[key] for key in ("causes", "lost", "rollbacks"))
         described = [{"name": remedy.name, "change": remedy.change, "fix": remedy.fix} for remedy in remedies]
         totals = {"steps": self._watch.now.index + 1, "causes": causes, "lost_steps": lost, "rollbacks": rollbacks}
         self._watch.output.status({"state": self.state, **totals, "remedies": described})

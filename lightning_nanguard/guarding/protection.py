@@ -84,7 +84,8 @@ class Protection(Listener):
 
     def step_start(self, step: Step) -> None:
         watch = self.watch
-        self.healer.before_step(watch.layout)
+        if self.healer.adopted:
+            self.healer.before_step(watch.layout)
         self._read = self.applied = False
         self.window.add(watch.layout, step, watch.fields)
         if self.window.length == 1:
@@ -136,7 +137,7 @@ class Protection(Listener):
     def step_end(self, step: Step) -> None:
         watch = self.watch
         self.window.step_ended(step)
-        manual = not watch.layout.module.automatic_optimization
+        manual = watch.layout.manual
         unread = bool(watch.gate.losses) and (watch.ranks.loss_only or (manual and self._read))
         if self._fault is None and (unread or (manual and step.error and self._survival.everywhere)):
             watch.read(None)
@@ -197,7 +198,7 @@ class Protection(Listener):
                     self._response.clean_up_alone()
 
     def logging(self) -> None:
-        self.account.log()
+        self.account.log_now_and_then()
 
     def rolled_back(self) -> None:
         self._judge.overflows.clear()

@@ -29,13 +29,14 @@ _SECONDS = 60  # for the replay that decides whether an exception is ours
 class Survival:
     def __init__(self, watch: Watch, window: Window, give_up: Callable[[Exception], NoReturn], passive: bool) -> None:
         self._watch, self._window, self._give_up, self._passive = watch, window, give_up, passive
+        self._strategy = watch.trainer.strategy
         self._collectives: int | None = None  # that a healthy step issues itself
         self.everywhere = False  # the last exception was raised on every rank
 
     def run(self, strategy_step: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Under DDP the exception is caught inside the wrapper's forward, which has to end as usual."""
         module = self._watch.layout.module
-        if self._watch.trainer.strategy.model is module:
+        if self._strategy.model is module:
             return self._attempt(strategy_step, args)
 
         def attempt(*inner: Any) -> Any:

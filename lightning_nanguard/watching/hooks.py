@@ -6,8 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
-from torch.optim import Optimizer
 
 from lightning_nanguard.checks.state import sound_buffers
 from lightning_nanguard.compat import lightning as compat
@@ -43,21 +41,25 @@ class Hooks(Callback):
         if self.watch:
             self.watch.batch_start(batch_idx)
 
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self.watch and self.watch.taps.layout:
-            self.watch.taps.before_backward(loss)
+    # Lightning passes over a hook that is None, and these three are not needed in every step.
+
+    @property
+    def on_before_backward(self) -> Callable[..., None] | None:  # type: ignore[override]
+        taps = self.watch.taps if self.watch else None
+        return (lambda _, __, loss: taps.before_backward(loss)) if taps and taps.needs_hooks else None
 
     @property
     def on_after_backward(self) -> Callable[..., None] | None:  # type: ignore[override]
-        """Only a run with a scaler needs it."""
         watch = self.watch
-        return (
-            (lambda *_: watch.tell("after_backward")) if watch and watch.taps.layout and watch.layout.scalers else None
-        )
+        needed = watch and watch.taps.needs_hooks and watch.layout.scalers
+        return (lambda *_: watch.tell("after_backward")) if watch and needed else None
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self.watch and self.watch.taps.layout:
-            self.watch.taps.before_optimizer_step(compat.raw(optimizer))
+    @property
+    def on_before_optimizer_step(self) -> Callable[..., None] | None:  # type: ignore[override]
+        taps = self.watch.taps if self.watch else None
+        if not (taps and taps.needs_hooks):
+            return None
+        return lambda _, __, optimizer: taps.before_optimizer_step(compat.raw(optimizer))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         if self.watch:

@@ -35,6 +35,8 @@ class Taps:
         self.layout: Layout | None = None  # set while a step is running
         self.armed = False  # from the start of a batch, since `optimizer.step(closure)` begins before the step does
         self.evaluation = 0  # of the closure, within one optimizer step
+        self.needs_hooks = False  # Lightning's, for this step's loss and for the moment before clipping
+        self._in_closure = False  # the optimizer's own hook will check the gradients when its closure returns
         self.veto_missed = False  # a vetoed optimizer ran without its hooks
         self._reading: Reading | None = None  # of the gradients that are there now
         self._updating: Reading | None = None
@@ -48,6 +50,7 @@ class Taps:
 
     def open(self, layout: Layout) -> None:
         self.layout, self.veto_missed = layout, False
+        self.needs_hooks = bool(layout.scalers) or not (layout.plain and self._in_closure)
         for scaler in layout.scalers:
             self._patches.append(Patch(scaler, "scale", self._scaling(scaler)))
             if name := pytorch.step_decider(scaler):
@@ -58,16 +61,17 @@ class Taps:
         while self._patches:
             self._patches.pop().remove()
         self.layout = self._reading = self._scaled = None
-        self.armed, self.evaluation = False, 0
+        self.armed, self.needs_hooks, self.evaluation = False, False, 0
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For a replay in the middle of a step."""
-        armed, layout, self.armed, self.layout = self.armed, self.layout, False, None
+        before = self.armed, self.needs_hooks, self.layout
+        self.armed, self.needs_hooks, self.layout = False, False, None
         try:
             yield
         finally:
-            self.armed, self.layout = armed, layout
+            self.armed, self.needs_hooks, self.layout = before
 
     def remove(self) -> None:
         self.close()
@@ -82,7 +86,7 @@ class Taps:
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         assert self.layout is not None
-        scaler = getattr(self.layout.trainer.precision_plugin, "scaler", None)
+        scaler = getattr(self.layout.trainer.precision_plugin, "scaler", None) if self.layout.scalers else None
         if scaler in self.layout.scalers:
             self._checked(optimizer, scaler, optimizer)
         else:
@@ -133,12 +137,12 @@ class Taps:
 
         def evaluate(closure: Callable[..., Any], /, *inner_args: Any, **inner_kwargs: Any) -> Any:
             nonlocal calls
-            self.evaluation, calls = calls, calls + 1
+            self.evaluation, self._in_closure, calls = calls, True, calls + 1
             try:
                 result = closure(*inner_args, **inner_kwargs)
                 self._gradients_ready(optimizer)
             finally:
-                self.evaluation = 0
+                self.evaluation, self._in_closure = 0, False
             return result
 
         if not (wrapped := wrap_closure(args, kwargs, evaluate)):
@@ -148,8 +152,9 @@ class Taps:
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         if self.layout is None:
             return
-        known = self.layout.outer(optimizer)
-        reading = self._reading if known is None else self._checked_directly(known)
+        reading, known = self._reading, self.layout.outer(optimizer)
+        if known is not None and (reading is None or reading.optimizer is not known):
+            reading = self._checked_directly(known)
         if reading is None or reading.optimizer is None:
             return
         if reading.vetoed:

@@ -214,10 +214,11 @@ class Watch:
         if not self._begun:  # L-BFGS comes here for each evaluation
             self._start_step(args)
         output = self.guard.run_step(self._training_step, args) if self.guard else self._training_step(*args, **kwargs)
-        if not self._losses and (self.ranks.loss_only or not self.layout.module.automatic_optimization):
-            loss = output.get("loss") if isinstance(output, Mapping) else output
-            if isinstance(loss, Tensor):  # the only loss that a plain `loss.backward()` lets us see
-                self._add_loss(loss)
+        # In manual optimization, the result is the only loss that a plain `loss.backward()` lets us see.
+        if not self.taps.needs_hooks or (self.layout.manual and not self._losses):
+            loss = output if isinstance(output, Tensor) or not isinstance(output, Mapping) else output.get("loss")
+            if isinstance(loss, Tensor):
+                self._add_loss(loss) if self.layout.manual else self.taps.before_backward(loss)
         return output
 
     def _start_step(self, args: tuple[Any, ...]) -> None:
