@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_nanguard.reporting import journal
 from tests import kit
@@ -90,6 +91,8 @@ def ddp(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["fsdp1", "fsdp2"])
 def sharded(request, tmp_path_factory):
+    if request.param == "fsdp2" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on the CPU")
     return results(tmp_path_factory, request.param, 2, ["healthy", *SHARDED, "stop_and_resume"])
 
 

@@ -24,7 +24,7 @@ class Bookkeeping(Net):
     def __init__(self):
         super().__init__()
         self.metrics = MetricCollection({"mse": MeanSquaredError()})
-        self.accuracy, self.everything = BinaryAccuracy(validate_args=False), CatMetric(nan_strategy="disable")
+        self.accuracy, self.everything = BinaryAccuracy(validate_args=False), CatMetric(nan_strategy=7.0)
         self.register_buffer("in_place", torch.zeros(()), persistent=False)
         self.register_buffer("rebound", torch.zeros(()))
         self.register_buffer("queue", torch.zeros(100_000))
@@ -37,7 +37,7 @@ class Bookkeeping(Net):
         self.accuracy(out.sigmoid(), batch["y"] > 0)
         self.log("accuracy", self.accuracy, on_epoch=True)
         self.log("peak", mean, on_step=False, on_epoch=True, reduce_fx="max", batch_size=8)
-        self.everything.update(out)
+        self.everything.update(out.detach().clone())
         self.in_place += mean
         self.rebound = self.rebound + mean
         self.queue[batch["id"]] = out.detach()
