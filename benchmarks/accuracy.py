@@ -28,7 +28,7 @@ def anomaly_mode(case, path):
 def judge(path):
     case, guard = scoring.load(path), NaNGuard()
     expect, lines = case.EXPECT, scoring.origin_lines(path)
-    if expect["kind"] != "fault":
+    if expect["kind"] != "fault" or not scoring.can_fail(path):
         return
     cured, guarded = scoring.run(case, fixed=True), scoring.run(case, guard)
     first, (raised, line) = guard.incidents[0], anomaly_mode(case, path)

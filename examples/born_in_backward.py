@@ -24,7 +24,7 @@ class Regressor(L.LightningModule):
         states, _ = pad_packed_sequence(packed, batch_first=True)
         mean = states.sum(1) / lengths[:, None]
         variance = states.square().sum(1) / lengths[:, None] - mean.square()
-        spread = variance.clamp(min=0).sqrt()
+        spread = variance.abs().sqrt()
         return nn.functional.mse_loss(self.head(torch.cat([mean, spread], 1)), target)
 
     def configure_optimizers(self):

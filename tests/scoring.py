@@ -38,6 +38,13 @@ class Updates(L.Callback):
         return sum(a != b for a, b in pairwise(late)) / max(1, len(late) - 1)
 
 
+def can_fail(path):
+    """These cases need the gradient to pass a clamp at its bound, which it does only before torch 2.14."""
+    x = torch.zeros((), requires_grad=True)
+    at_a_bound = ("heading_acos_perfect_match", "noisy_or_scaler_collapse", "packed_bilstm_std_pooling")
+    return path.stem not in at_a_bound or bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+
+
 def load(path):
     spec = importlib.util.spec_from_file_location(path.stem, path)
     case = sys.modules[path.stem] = importlib.util.module_from_spec(spec)

@@ -17,7 +17,12 @@ FINITE_BUT_POOR = {"gan_gradient_penalty_fp16"}  # in float32 too, its generator
 
 def cases(*kinds):
     chosen = [path for path in scoring.CASES if any(f'"kind": "{kind}"' in path.read_text() for kind in kinds)]
-    return [pytest.param(p, id=p.stem, marks=[pytest.mark.pretrained] * p.stem.startswith("hf_")) for p in chosen]
+    return [pytest.param(path, id=path.stem, marks=marks(path)) for path in chosen]
+
+
+def marks(path):
+    absent = pytest.mark.skipif(not scoring.can_fail(path), reason="this torch does not have the fault")
+    return [absent, pytest.mark.pretrained] if path.stem.startswith("hf_") else [absent]
 
 
 @pytest.mark.parametrize("path", cases("fault"))

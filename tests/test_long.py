@@ -28,8 +28,8 @@ def resident_megabytes():
 def test_a_soak_has_flat_memory_and_bounded_disk():
     draw, steps = random.Random(0), range(25, 50_000, 50)
     kinds = {
-        step + draw.randrange(20): draw.choices(["input", "loss", "gradient", "weight"], [3, 3, 3, 1])[0]
-        for step in steps
+        step + draw.randrange(20): "weight" if index % 10 == 9 else draw.choice(["input", "loss", "gradient"])
+        for index, step in enumerate(steps)
     }
     good, bad = data(50), {kind: data(1, {0: kind})[0] for kind in ("input", "loss", "gradient")}
     batches, memory = [bad.get(kinds.get(step), good[step % 50]) for step in range(50_000)], []
@@ -133,7 +133,7 @@ def test_no_warning_when_fine_tuning_a_pretrained_transformer(console):
     L.seed_everything(0)
     tokenizer = AutoTokenizer.from_pretrained(name)
     # Is this line of a docstring from torch.nn or from torch.optim?
-    sources = [[str(getattr(package, key).__doc__) for key in package.__all__] for package in (nn, torch.optim)]
+    sources = [[str(getattr(package, key).__doc__) for key in dir(package)] for package in (nn, torch.optim)]
     lines = [
         sorted({line.strip() for text in texts for line in text.splitlines() if len(line) > 40}) for texts in sources
     ]

@@ -47,7 +47,9 @@ class Recorded(Logger):
     ],
 )
 def test_a_monitor_alone_warns_in_time_and_not_about_the_cured_run(monitor, case):
-    case = scoring.load(kit.ROOT / "tests" / "cases" / f"{case}.py")
+    if not scoring.can_fail(path := kit.ROOT / "tests" / "cases" / f"{case}.py"):
+        pytest.skip("this torch does not have the fault")
+    case = scoring.load(path)
     scoring.run(case, alone := monitor())
     (code,) = case.EXPECT["findings"]
     (finding,) = [finding for finding in alone.findings if finding.code == code]

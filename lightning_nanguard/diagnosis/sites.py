@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.autograd.function import FunctionCtx
 
 from lightning_nanguard.compat import pytorch as compat
 from lightning_nanguard.layout import Layout
@@ -92,6 +93,8 @@ class Sites:
                 user, caller = user or line, caller or (line if in_function else None)
             elif kind in ("torch", "library") and user is None:
                 libraries.setdefault(kind, line)
+            if code.co_name == "forward" and _is_of_function(frame):  # from torch 2.14, `apply` may leave no frame
+                in_function = not in_checkpoint
             if module is None and code.co_argcount and code.co_varnames[0] == "self":
                 module = self._names.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
@@ -111,3 +114,14 @@ class Sites:
                 kind = "user"
             self._kinds[file] = kind
         return self._kinds[file]
+
+
+def _is_of_function(frame: FrameType) -> bool:
+    """Whether this is a method of a custom autograd Function."""
+    code = frame.f_code
+    if code.co_varnames[:1] == ("self",):
+        return False
+    owner = frame.f_globals.get(code.co_qualname.partition(".")[0])
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        return True
+    return bool(code.co_argcount) and isinstance(frame.f_locals.get(code.co_varnames[0]), FunctionCtx)
