@@ -382,3 +382,22 @@ def test_a_batch_with_cycles_and_a_dataset_on_board():
 
     fit(Model(), data(6, {4: "gradient"}), guard := NaNGuard(save_data=False))
     assert [(i.step, i.cause, i.samples) for i in guard.incidents] == [(4, "singular-gradient", (3,))]
+
+
+@pytest.mark.parametrize(("row", "phase"), [(0, "state"), (1, "optimizer")])
+def test_an_edit_from_outside_the_hooks_is_caught_whether_or_not_the_loss_shows_it(row, phase):
+    class Model(Net):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(2, 4)
+
+        def forward(self, x):
+            return super().forward(x + self.table.weight[0])
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            if batch["id"][0] == 8 * 10:
+                self.table.weight.detach()[row] = kit.NAN
+            return batch
+
+    fitted = fit(Model(), data(14), guard := NaNGuard())
+    assert brief(guard) == [(9 + row, phase, "rollback")] and kit.all_finite(kit.state(fitted))

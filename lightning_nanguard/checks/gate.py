@@ -20,7 +20,6 @@ from lightning_nanguard.ranks import Ranks
 from lightning_nanguard.reductions import Fixed, Reducer
 from lightning_nanguard.steps import Flags, Reading, Step
 
-_FIRST = 8  # reads of a layout, in which edits between steps are looked for
 _LARGE = 2**24  # frozen entries. More are checked only in a thorough read, or once a step has failed.
 
 
@@ -37,14 +36,13 @@ class Gate:
         self.flags = Flags()  # raised on one rank, read on all
         self.thorough = False  # the next read also covers optimizer state
         self.updates: list[tuple[Optimizer, Step, Sequence[Tensor]]] = []  # the verdicts on the weights after each
-        self._hooked = False  # the user's code may edit the weights between two steps
+        self._hooked = False  # the user has hooks that may edit the weights between two steps
         self._unchecked: tuple[Optimizer, Step] | None = None
         self._requests: list[tuple[Tensor, Callable[[list[float]], None]]] = []
 
     def plan(self, layout: Layout) -> None:
         """Group the tensors. The weights of an optimizer are checked after its update, all others on every read."""
-        if self._unchecked:
-            self._check_update()
+        self.check_update()
         self.layout = layout
         self.baseline.learn(layout)
         allowed, device = self.baseline.allowed, self.ranks.device
@@ -60,11 +58,8 @@ class Gate:
         rare = set(map(id, frozen))
         self._idle, self._frozen = Fixed([w for w in idle if id(w) not in rare], device), Fixed(frozen, device)
         self._buffers, self._optimizer_state = Reducer(device), Reducer(device)
-        self._optimized = list(layout.optimized.values())
-        self._versions: list[int] | None = None
-        self._reads = 0
         self._allowed, self._between_steps = len(allowed), True
-        self._hooked |= bool(layout.user_hooks(["on_train_batch_end", "on_train_batch_start"]))
+        self._hooked = bool(layout.user_hooks(["on_train_batch_end", "on_train_batch_start"]))
 
     def add_loss(self, step: int, loss: Tensor) -> None:
         loss = loss.detach()
@@ -88,14 +83,8 @@ class Gate:
     def updating(self, optimizer: Optimizer, step: Step) -> None:
         self._unchecked = optimizer, step
 
-    def batch_ended(self) -> None:
-        """The updated weights are checked with the next read, unless the user's code may edit them before it."""
-        if self._hooked:
-            self._check_update()
-        elif self._unchecked:
-            self._versions = compat.versions(self._optimized)
-
-    def _check_update(self) -> None:
+    def check_update(self) -> None:
+        """The verdict on the weights just updated waits on the device for the next read."""
         if self._unchecked:
             (optimizer, step), self._unchecked = self._unchecked, None
             if weights := self._weights.get(id(optimizer)):
@@ -103,7 +92,7 @@ class Gate:
 
     def forget(self) -> None:
         """Drop the verdicts on a state that was just replaced."""
-        self.losses, self.updates, self._unchecked, self._versions = [], [], None, None
+        self.losses, self.updates, self._unchecked = [], [], None
         self.flags.raised, self.at_start = False, None
 
     def read(self, optimizer: Optimizer | None, scaler: GradScaler | None = None, asked: Any = None) -> Reading:
@@ -111,9 +100,7 @@ class Gate:
 
         `scaler` has scaled the loss. `asked` is the object under which it knows the optimizer, if it decides the step.
         """
-        versions, self._versions = self._versions, None
-        self._reads += 1
-        self._check_update()
+        self.check_update()
         thorough, self.thorough = self.thorough or optimizer is None, False
         losses, self.losses = self.losses, []
         flags, self.flags = self.flags, Flags()
@@ -133,15 +120,6 @@ class Gate:
         local = [] if scale is None else [value.to(self.ranks.device).view(()) for value in (scale, *(found or ()))]
         shared: list[Sequence[Tensor]] = [[loss for _, loss in losses], gradients, state]
         loss, squares, state_sum, anywhere, rest = self._fetch(shared, flags, local)
-
-        # Code that edits the weights on every step shows at once, and a single edit matters only
-        # if it has done damage.
-        if (
-            versions is not None
-            and (self._reads < _FIRST or thorough or state_sum != 0)
-            and versions != compat.versions(self._optimized)
-        ):
-            self._hooked, self.updates = True, self.updates[:-1]
 
         grad_norm = math.sqrt(squares) if gradients or (parameters and self.ranks.sharded) else None
         reading = Reading(

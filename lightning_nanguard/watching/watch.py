@@ -172,7 +172,7 @@ class Watch:
 
     def end(self) -> None:
         self.taps.close()
-        self.gate.batch_ended()
+        self.gate.check_update()
 
     def batch_end(self) -> None:
         self.end()
