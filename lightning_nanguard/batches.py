@@ -101,6 +101,8 @@ def copy_containers(value: Any) -> Any:
     """New containers around the same tensors. This runs on every step, so the usual ones take a short cut."""
     kind = type(value)
     if kind is tuple or kind is list:
+        if _LEAVES.issuperset(map(type, value)):
+            return kind(value)
         return kind([item if type(item) in _LEAVES else copy_containers(item) for item in value])
     if kind is dict:
         return {key: item if type(item) in _LEAVES else copy_containers(item) for key, item in value.items()}

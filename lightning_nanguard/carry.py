@@ -114,21 +114,19 @@ class Carry:
             self._search()
         exact: list[tuple[Any, Any]] = list(zip(self._exact_tables, map(_copy, self._exact_tables)))
         lengths: list[tuple[Any, int]] = []
-        found = list(chain.from_iterable(map(dict.values, self._buffer_tables)))
+        found = list(chain.from_iterable(map(dict.values, self._buffer_tables))) if self._buffer_tables else []
         for table, key in self._slots.values():
             if (value := table.get(key)) is not None:
                 _collect(value, found, exact, None if everything else lengths)
-        chosen = list(filter(self._needs_copy, found))
-        scales = list(map(_scale_of, self._layout.scalers))
-        copies = tensors.copies(chosen) if chosen else []
+        chosen = list(filter(self._needs_copy, found)) if found else found
         tables = list(map(vars, self._layout.all_modules)) if everything else self._attribute_tables
         return Kept(
             self._layout,
             list(zip(tables, map(dict.copy, tables))),
             exact,
             lengths,
-            dict(zip(map(id, chosen), zip(chosen, copies))),
-            scales,
+            dict(zip(map(id, chosen), zip(chosen, tensors.copies(chosen)))) if chosen else {},
+            list(map(_scale_of, self._layout.scalers)),
             lightning.keep_logged(self._layout.trainer),
             self._training,
             list(zip(self._generators, map(generators.state_of, self._generators))),

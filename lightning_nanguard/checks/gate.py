@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from lightning_nanguard.ranks import Ranks
 from lightning_nanguard.reductions import Fixed, Reducer
 from lightning_nanguard.steps import Flags, Reading, Step
 
+_second = itemgetter(1)
 _LARGE = 2**24  # frozen entries. More are checked only in a thorough read, or once a step has failed.
 
 
@@ -56,6 +58,7 @@ class Gate:
         frozen = [weight for weight in idle if not weight.requires_grad and tensors.is_dense(weight)]
         frozen = frozen if sum(map(Tensor.numel, frozen)) > _LARGE else []
         rare = set(map(id, frozen))
+        self._any_idle = len(idle) > len(frozen)
         self._idle, self._frozen = Fixed([w for w in idle if id(w) not in rare], device), Fixed(frozen, device)
         self._buffers, self._optimizer_state = Reducer(device), Reducer(device)
         self._allowed, self._between_steps = len(allowed), True
@@ -100,7 +103,8 @@ class Gate:
 
         `scaler` has scaled the loss. `asked` is the object under which it knows the optimizer, if it decides the step.
         """
-        self.check_update()
+        if self._unchecked:  # an earlier update of this batch
+            self.check_update()
         thorough, self.thorough = self.thorough or optimizer is None, False
         losses, self.losses = self.losses, []
         flags, self.flags = self.flags, Flags()
@@ -118,7 +122,7 @@ class Gate:
         scale = compat.loss_scale(scaler) if scaler else None
         found = compat.found_inf(scaler, optimizer if asked is None else asked) if scaler else None
         local = [] if scale is None else [value.to(self.ranks.device).view(()) for value in (scale, *(found or ()))]
-        shared: list[Sequence[Tensor]] = [[loss for _, loss in losses], gradients, state]
+        shared: list[Sequence[Tensor]] = [list(map(_second, losses)), gradients, state]
         loss, squares, state_sum, anywhere, rest = self._fetch(shared, flags, local)
 
         grad_norm = math.sqrt(squares) if gradients or (parameters and self.ranks.sharded) else None
@@ -140,7 +144,7 @@ class Gate:
     def _state(self, thorough: bool) -> list[Tensor]:
         if len(self.baseline.allowed) != self._allowed:
             self.plan(self.layout)
-        parts = list(self._idle.probes())
+        parts = list(self._idle.probes()) if self._any_idle else []
         for _, _, verdict in self.updates:
             parts += verdict
         if self.layout.buffer_slots:

@@ -60,11 +60,11 @@ class Series:
         self._high = self.median + max((self._factor - 1) * size, 8 * spread)
         if len(self.blocks) < 3:
             return
-        levels = [level for _, level in self.blocks]
+        starts, levels = zip(*self.blocks)
         best = min(levels)
         unit = max(abs(best), 0.02 * abs(levels[0]), self.floor)  # a loss near 0 is no yardstick
         if levels[-1] > best + 0.5 * unit:
-            self.drift_since = max(step for step, level in self.blocks if level <= best + 0.5 * unit)
+            self.drift_since = next(s for s, level in zip(starts[::-1], levels[::-1]) if level <= best + 0.5 * unit)
             if levels[-1] > levels[-2] > levels[-3]:
                 self.growth = 1 + (levels[-1] - best) / unit
                 self.growing = self.growth >= self._growth
@@ -111,10 +111,12 @@ class Trend:
             for series in group:
                 series.floor = floor or series.floor
         high = mild = self.growing = False
-        for signal, series, value in zip(("loss", "gradient norm"), self._series[key], (loss, grad_norm or None)):
+        losses, norms = self._series[key]
+        for signal, series, value in (("loss", losses, loss), ("gradient norm", norms, grad_norm or None)):
             if value is None or value != value:
                 continue
-            value = max(-1e38, min(value, 1e38))  # the norm of finite gradients can overflow
+            if not -1e38 < value < 1e38:  # the norm of finite gradients can overflow
+                value = math.copysign(1e38, value)
             level = series.add(step, value)
             mild |= level > 0
             self.growing |= series.growing

@@ -38,7 +38,7 @@ class Window:
         self._fields = list(fields.values())
         self._versions = compat.versions(self._fields)
         try:
-            if isinstance(step.batch, Iterator):
+            if not fields and isinstance(step.batch, Iterator):
                 step.args, step.unreplayable = None, "a step that takes `dataloader_iter` cannot be replayed"
             else:
                 step.args = batches.clone(step.args) if self._copied else batches.copy_containers(step.args)

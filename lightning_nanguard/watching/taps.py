@@ -35,6 +35,7 @@ class Taps:
         self.layout: Layout | None = None  # set while a step is running
         self.armed = False  # from the start of a batch, since `optimizer.step(closure)` begins before the step does
         self.evaluation = 0  # of the closure, within one optimizer step
+        self.tells_updates = True  # someone acts around this step's update
         self.needs_hooks = False  # Lightning's, for this step's loss and for the moment before clipping
         self._in_closure = False  # the optimizer's own hook will check the gradients when its closure returns
         self.veto_missed = False  # a vetoed optimizer ran without its hooks
@@ -57,7 +58,8 @@ class Taps:
                 self._patches.append(Patch(scaler, name, self._deciding(scaler, getattr(scaler, name))))
 
     def close(self) -> None:
-        self._end_update()
+        if self._updating:
+            self._end_update()
         while self._patches:
             self._patches.pop().remove()
         self.layout = self._reading = self._scaled = None
@@ -94,7 +96,8 @@ class Taps:
 
     def _checked(self, optimizer: Optimizer, scaler: GradScaler | None, asked: Any) -> Reading | None:
         if self._reading is None or self._reading.optimizer is not optimizer:
-            self._end_update()
+            if self._updating:
+                self._end_update()
             self._reading = self._check(optimizer, scaler, asked)
             self.veto_missed |= bool(self._reading and self._reading.vetoed and not self._reading.overflow)
         return self._reading
@@ -163,16 +166,17 @@ class Taps:
             self.veto_missed = False  # every optimizer of torch passes over a parameter without a gradient
             for parameter in parameters_of(reading.optimizer):
                 parameter.grad = None
-        elif self._updating is None and not self.evaluation and not reading.overflow:
+        elif self.tells_updates and self._updating is None and not self.evaluation and not reading.overflow:
             self._updating = reading
             self._before_update(reading)
 
     def _post_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._reading is not None and self._reading.optimizer is optimizer:
             self._reading = None
-            self._end_update()
+            if self._updating:
+                self._end_update()
 
     def _end_update(self) -> None:
-        if self._updating is not None:
-            reading, self._updating = self._updating, None
-            self._after_update(reading)
+        reading, self._updating = self._updating, None
+        assert reading is not None
+        self._after_update(reading)

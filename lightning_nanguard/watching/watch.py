@@ -187,7 +187,8 @@ class Watch:
             if first or self.high or (step + 1) % every == 0:
                 self.log_readings(lead_up=self.high)
                 self.tell("logging")
-        self.flush_scalars()
+        if self._scalars:
+            self.flush_scalars()
 
     def log_readings(self, lead_up: bool) -> None:
         """The latest loss, gradient norm and loss scale and, before trouble, the few that led up to it."""
@@ -223,7 +224,8 @@ class Watch:
 
     def _start_step(self, args: tuple[Any, ...]) -> None:
         step = self.now
-        self._refresh_layout()
+        if not self.started or self.validated or not self.layout.is_current():
+            self._refresh_layout()
         if step.index - self.first_step in (1, 2, 16):  # a user's scaler or optimizer may be made on first use
             self.layout.find_helpers()
         try:
@@ -237,6 +239,7 @@ class Watch:
         step.args = args
         ordinary = step.index < self._rest_until and not self._stage_changes and not self.layout.scalers
         self._methods = self._resting if ordinary else self._awake
+        self.taps.tells_updates = not ordinary or bool(self.guard and self.guard.healer.adopted)
         self.tell("step_start", step)
         if self.guard is None:
             step.args = None
@@ -275,7 +278,7 @@ class Watch:
             self.high = usable and self.trend.observe(self.now.index, self.series, reading.loss, reading.grad_norm)
             self._latest = reading
             if not usable or self.high or reading.flags.new_stage or reading.odd_rate or self.trend.growing:
-                self._methods = self._awake
+                self._methods, self.taps.tells_updates = self._awake, True
             self.tell("checked", reading)
             if usable:
                 self.recent.append(reading)
