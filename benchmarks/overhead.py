@@ -139,7 +139,7 @@ def main():
         }
         rows = [compare(name, variant, steps[variant], device) for variant in args.variants]
         cells = " | ".join(f"{ratio:.3f}x" if ratio < 1.2 else f"{ratio:.2f}x" for _, ratio in rows)
-        print(f"| {workload.title} | {1000 * rows[0][0]:.3g} ms | {cells} |", flush=True)
+        print(f"| {workload.title} | {float(format(1000 * rows[0][0], '.3g')):g} ms | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
