@@ -86,6 +86,7 @@ class Diagnosis:
         step: With `epoch` and `batch_idx`, the batch that a replay showed to be the first bad one.
         replayed_step: The one that was replayed. It is later than `step` if a scaler had skipped those between.
         place: A module, a tensor or a batch field.
+        failing_start: For a fault of the update, which of the known states it fails from again.
         unfaithful: Why a finite replay proves nothing.
         incomplete: Why the diagnosis stops short.
         repeat_of: The step of the earlier fault that this one repeats.
@@ -105,6 +106,7 @@ class Diagnosis:
     origin: Origin = Origin()
     trigger: Trigger | None = None
     term: UpdateTerm | None = None
+    failing_start: int = 0
     blame: Blame | None = None
     experiments: tuple[Experiment, ...] = ()
     explanation: str | None = None

@@ -165,7 +165,7 @@ class Diagnoser:
         with self._writing():
             folder = self._folders.free_path(diagnosis.step)
             saves_data = self._settings.save_data and context.loop.capabilities.can_replay
-            if saves_data and not self._folders.write_step(folder, saved_step(context)):
+            if saves_data and not self._folders.write_step(folder, saved_step(context, diagnosis)):
                 diagnosis = _with_gap(diagnosis, "its data was not saved, being past the cap on disk use")
             return replace(diagnosis, folder=folder)
         return diagnosis

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_nanguard.core import batches
+from lightning_nanguard.core.diagnosis import Diagnosis
 from lightning_nanguard.core.enums import Phase
 from lightning_nanguard.core.model_index import ModelIndex
 from lightning_nanguard.core.optimizer_index import state_of
@@ -15,7 +16,6 @@ from lightning_nanguard.core.state.nodes import Attributes
 from lightning_nanguard.core.state.places import Place, Role
 from lightning_nanguard.core.state.saved import SavedState
 from lightning_nanguard.core.steps import StepRecord
-from lightning_nanguard.diagnosis import update_state
 from lightning_nanguard.diagnosis.context import DiagnosisContext
 from lightning_nanguard.formats import values as stored_values
 from lightning_nanguard.formats.saved_step import SavedDelivery, SavedPart, SavedStep
@@ -23,7 +23,7 @@ from lightning_nanguard.formats.saved_step import SavedDelivery, SavedPart, Save
 _LARGE = 2**16  # elements. A constant buffer of more is stored with the frozen weights.
 
 
-def saved_step(context: DiagnosisContext) -> SavedStep:
+def saved_step(context: DiagnosisContext, diagnosis: Diagnosis) -> SavedStep:
     """Of the context's last step."""
     model = context.model
     fault = context.fault
@@ -66,7 +66,7 @@ def saved_step(context: DiagnosisContext) -> SavedStep:
         schedule_positions=[_schedule_position(optimizer, model) for optimizer in model.optimizers.main],
         delivery=_delivery(context, record),
         unsaved_fields=stored_values.unsaved(record.batch) if record else (),
-        failing_start=(update_state.failing_start(context) or 0) if in_update else 0,
+        failing_start=diagnosis.failing_start,
         is_resumed=context.loop.setup.is_resumed,
         failed_by_chance=bool(verdict and verdict.blame and verdict.blame.is_by_chance),
         hooks_were_at_fault=bool(record and record.evaluation and record.evaluation.afterwards),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -11,12 +12,23 @@ from lightning_nanguard.core.enums import Cause, Phase, Trait, TriggerKind, Upda
 from lightning_nanguard.diagnosis import advice, causes, experiments, runaway, schedules, sentences, update_state
 from lightning_nanguard.diagnosis.context import DiagnosisContext
 from lightning_nanguard.diagnosis.evidence import Evidence, Explanation
-from lightning_nanguard.diagnosis.replay.terms import FailedIn, ReplayResult
+from lightning_nanguard.diagnosis.replay.terms import FailedIn, ReplayOverrides, ReplayResult
 from lightning_nanguard.diagnosis.tracing.dataflow import Source
 from lightning_nanguard.diagnosis.tracing.provenance import Provenance
 from lightning_nanguard.diagnosis.trials import Trials
 from lightning_nanguard.diagnosis.update_terms import BadElement, FailedTerm, failed_term
 from lightning_nanguard.records import Experiment
+from lightning_nanguard.utils import norms
+
+_NOT_REPLAYED = ReplayResult(obstacle="there is no batch or snapshot to replay the update from")
+
+
+class _Reproduction(NamedTuple):
+    """`trials` is None unless the update has failed again and was traced. `start` is the state that it failed from."""
+
+    trials: Trials | None
+    result: ReplayResult
+    start: int = 0
 
 
 def explain_rate(context: DiagnosisContext, diagnosis: Diagnosis) -> Diagnosis:
@@ -41,7 +53,8 @@ def explain_update(context: DiagnosisContext, diagnosis: Diagnosis) -> Diagnosis
     notes = {"optimizer": optimizer} | ({"first bad element": str(element)} if element else {})
     diagnosis = replace(diagnosis, term=term.term if term else None).with_notes(notes)
     headline = f"The gradients were finite, and {optimizer}'s update of {context.fault.names[0]} was not."
-    trials, result = _reproduce(context)
+    trials, result, start = _reproduce(context) if context.last_good else _without_snapshot(context)
+    diagnosis = replace(diagnosis, failing_start=start)
     if trials is None or result.provenance is None:
         gap = result.obstacle or "the replayed update was finite"
         explanation = _without_replay(context, headline, term)
@@ -73,18 +86,35 @@ def _first_bad_element(context: DiagnosisContext) -> tuple[str, BadElement | Non
     return type(stepped).__name__, None
 
 
-def _reproduce(context: DiagnosisContext) -> tuple[Trials | None, ReplayResult]:
+def _reproduce(context: DiagnosisContext) -> _Reproduction:
     """From the first of the known states on which the update fails again."""
-    result = ReplayResult(obstacle="there is no batch or snapshot to replay the update from")
-    for start, overrides in update_state.starting_points(context) if context.records else ():
+    result = _NOT_REPLAYED
+    failing = []
+    for position, (start, overrides) in enumerate(update_state.starting_points(context) if context.records else ()):
         trials = Trials(context, context.records[-1], overrides)
         result = trials.run(trace=True)
         if result.provenance and result.failed_in in (FailedIn.CLIPPING, FailedIn.UPDATE):
-            trials.experiments.append(
-                Experiment(f"the same batch from {start}", f"fails in {result.failed_in.value}", False)
-            )
-            return trials, result
-    return None, replace(result, provenance=None)
+            trials.experiments.append(_failed_again(start, result.failed_in))
+            return _Reproduction(trials, result, position)
+        if result.failed_in:
+            failing.append(position)
+    return _Reproduction(None, replace(result, provenance=None), min(failing, default=0))
+
+
+def _without_snapshot(context: DiagnosisContext) -> _Reproduction:
+    """Zeros stand in for the damaged weights. That proves nothing, unless a stale gradient does the same damage."""
+    if context.records and norms.non_finite(context.model.idle_gradients()):
+        weights = {name: update_state.mended(weight, None) for name, weight in context.model.parameters.items()}
+        trials = Trials(context, context.records[-1], ReplayOverrides(weights=weights, update=True))
+        result = trials.run(trace=True)
+        if result.failed_in and result.provenance and result.provenance.culprit.source is Source.GRADIENT:
+            trials.experiments.append(_failed_again("the present weights, mended", result.failed_in))
+            return _Reproduction(trials, result)
+    return _Reproduction(None, _NOT_REPLAYED)
+
+
+def _failed_again(start: str, failed_in: FailedIn) -> Experiment:
+    return Experiment(f"the same batch from {start}", f"fails in {failed_in.value}", False)
 
 
 def _located(context: DiagnosisContext, diagnosis: Diagnosis, found: Provenance, trials: Trials) -> Diagnosis:

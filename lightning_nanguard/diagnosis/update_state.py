@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch.optim import Optimizer
 
 from lightning_nanguard.core.optimizer_index import state_of
 from lightning_nanguard.diagnosis.context import DiagnosisContext
-from lightning_nanguard.diagnosis.replay.run import replay
 from lightning_nanguard.diagnosis.replay.terms import ReplayOverrides
 from lightning_nanguard.utils import tensors
 
@@ -39,12 +39,10 @@ def starting_points(context: DiagnosisContext) -> Iterator[tuple[str, ReplayOver
     yield "the present state, mended", overrides
 
 
-def failing_start(context: DiagnosisContext) -> int | None:
-    """The position of the first starting point from which the update fails again."""
-    for position, (_, start) in enumerate(starting_points(context) if context.records else ()):
-        if replay(context, context.records[-1], start).failed_in:
-            return position
-    return None
+def starting_point(context: DiagnosisContext, position: int) -> ReplayOverrides | None:
+    """The one at this position, or else the last. None if there is none."""
+    starts = [start for _, start in islice(starting_points(context), position + 1)]
+    return starts[-1] if starts else None
 
 
 def mended(tensor: Tensor, good: Any) -> Tensor:

@@ -123,8 +123,7 @@ class Verifier:
 
     def _replay(self, record: StepRecord) -> ReplayResult:
         context = self._context
-        starts = [start for _, start in update_state.starting_points(context)] if self._in_update else []
-        start = starts[min(self._saved.failing_start, len(starts) - 1)] if starts else None
+        start = update_state.starting_point(context, self._saved.failing_start) if self._in_update else None
         return replay(context, with_state(context, record), start)
 
     def _with_own_values(self) -> Verification | None:

@@ -132,9 +132,8 @@ class RemedyTrials:
         """With the state that they are to be run from. Empty if there is none."""
         context = self._context
         if context.fault.phase is Phase.OPTIMIZER:
-            starts = [start for _, start in update_state.starting_points(context)]
-            if starts:
-                return context.records[-1:], starts[update_state.failing_start(context) or 0]
+            if start := update_state.starting_point(context, self._diagnosis.failing_start):
+                return context.records[-1:], start
         elif self._diagnosis.phase is not Phase.STATE:
             return context.records, ReplayOverrides()
         elif spoiling := earlier.spoiling_step(context, self._diagnosis.place):  # the failed step only met what it left

@@ -138,7 +138,7 @@ class WholeWeights:
                 undo.enter_context(module.register_forward_hook(partial(self._leave, unit), always_call=True))
         for parameter in self.parameters.values():
             if parameter.requires_grad and not any(parameter is each for each in lasting):
-                parameter.register_post_accumulate_grad_hook(self._thin_out)
+                undo.enter_context(parameter.register_post_accumulate_grad_hook(self._thin_out))
         undo.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, self._unpack))
         undo.enter_context(_BeforeEachOp(self._prepare))
 

@@ -116,7 +116,7 @@ class Sites:
     def __init__(self, model: ModelIndex, outermost: FrameType) -> None:
         self._names = model.module_names
         self._owners = CodeOwners(model)
-        self._outermost = outermost
+        self._outermost = id(outermost)  # the frame holds this object, and a cycle would keep the replay's memory
         self._numbers: list[int] = []
         self._sites: list[Site] = []
         self._in_place: list[tuple[int, Site]] = []
@@ -167,7 +167,7 @@ class Sites:
         module = user = caller = instruction = None
         libraries: dict[Code, Line] = {}
         in_function = in_checkpoint = in_module = False
-        while frame is not None and frame is not self._outermost and not (module is not None and user):
+        while frame is not None and id(frame) != self._outermost and not (module is not None and user):
             code = frame.f_code
             if code.co_name == torch_compat.BACKWARD_ENTRY:
                 break
