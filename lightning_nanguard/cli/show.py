@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from lightning_nanguard.cli.paths import existing
 from lightning_nanguard.cli.statuses import statuses_at
 from lightning_nanguard.core.status import Status
-from lightning_nanguard.core.tally import Tally
 from lightning_nanguard.core.verdict import judge
 from lightning_nanguard.formats import journal, status_json
 from lightning_nanguard.records import Finding, FormatError, Incident
@@ -101,9 +100,14 @@ def _describe(path: str, records: _Records, status: Status | None) -> Iterator[s
             yield (text.full_report if in_full else text.report)(record) + again
         elif record.action not in ("skip", "drop"):
             yield f"{text.headline(record)}\n  Action   {text.printable(record.done)}"
+    yield "\n".join(summary.lines(status, time.time())) if status else _counts_of(records)
+
+
+def _counts_of(records: _Records) -> str:
+    """For a run that has left no status."""
+    incidents = [record for record in records if isinstance(record, Incident)]
     findings = [record for record in records if isinstance(record, Finding)]
-    if status:
-        yield "\n".join(summary.lines(status, time.time()))
-    else:
-        nothing = "No incidents." if records else "No record could be read."
-        yield text.summary(Tally.of(incidents), findings) or nothing
+    told = Status.of_records(incidents, findings)
+    if told.has_trouble:
+        return summary.counts(told)
+    return "No incidents." if records else "No record could be read."

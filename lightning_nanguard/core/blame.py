@@ -79,6 +79,11 @@ class Blame:
     def is_by_chance(self) -> bool:
         return {culprit.refetch for culprit in self.culprits} == {Refetch.CAN_PASS}
 
+    @property
+    def sound_culprits(self) -> int:
+        """How many were shown not to be bad in themselves."""
+        return sum(self.looks_sound or culprit.refetch is Refetch.CAN_PASS for culprit in self.culprits)
+
 
 @dataclass(frozen=True)
 class Verdict:

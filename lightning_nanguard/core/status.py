@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lightning_nanguard.core.enums import Action, RunStatus, Severity
+from lightning_nanguard.core.sound_drops import SoundDrops
 from lightning_nanguard.records import Finding, Incident
 
 
@@ -77,6 +78,7 @@ class Status:
         warnings: The code of each one.
         error: The class and the message of the exception that ended the fit. None after Ctrl-C or a signal.
         regressed_at: The onset of a `regression` warning that no rollback has answered.
+        masked: The frequent drops by which the run gets past a fault in its code.
     """
 
     state: RunStatus | None = None
@@ -94,6 +96,7 @@ class Status:
     runaway: Runaway | None = None
     non_finite: NonFinite | None = None
     regressed_at: int | None = None
+    masked: SoundDrops | None = None
     heartbeat: Heartbeat | None = None
 
     @classmethod

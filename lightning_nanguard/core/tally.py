@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from lightning_nanguard.core.sound_drops import SoundDrops
 from lightning_nanguard.records import Incident
 
 
@@ -17,6 +17,7 @@ class Tally:
         skipped_steps: Batches whose update never happened.
         lost_steps: Those, and the batches whose update a rollback took back.
         dropped_samples: Those taken out of batches that were then trained on.
+        sound_drops: By cause. A remedy for a cause ends its entry.
     """
 
     causes: Counter[str] = field(default_factory=Counter)
@@ -24,17 +25,20 @@ class Tally:
     lost_steps: int = 0
     rollbacks: int = 0
     dropped_samples: int = 0
+    sound_drops: dict[str, SoundDrops] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, incidents: Iterable[Incident]) -> Tally:
-        """All but `skipped_steps`, which records do not hold."""
-        tally = cls()
-        for incident in incidents:
-            tally.add(incident, skipped_steps=0)
-        return tally
+    @property
+    def masked(self) -> SoundDrops | None:
+        """The fault that dropping has masked most often, if any."""
+        frequent = [drops for drops in self.sound_drops.values() if drops.are_frequent]
+        return max(frequent, key=lambda drops: drops.batches, default=None)
 
     def add(self, incident: Incident, skipped_steps: int) -> None:
         self.causes[incident.cause] += 1
         self.skipped_steps += skipped_steps
         self.lost_steps += incident.lost_steps
         self.rollbacks += incident.restored_step is not None
+
+    def add_sound_drops(self, drops: SoundDrops) -> None:
+        earlier = self.sound_drops.get(drops.cause)
+        self.sound_drops[drops.cause] = earlier.followed_by(drops) if earlier else drops

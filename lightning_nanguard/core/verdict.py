@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum
 
-from lightning_nanguard.core.enums import RunStatus
+from lightning_nanguard.core.enums import Cause, RunStatus
+from lightning_nanguard.core.sound_drops import SoundDrops
 from lightning_nanguard.core.status import Heartbeat, Status
 from lightning_nanguard.utils import processes
+from lightning_nanguard.utils.text import plural
 
 
 class Level(Enum):
@@ -21,6 +23,7 @@ class Level(Enum):
     SILENT = "silent"
     REGRESSED = "regressed"
     UNHANDLED = "unhandled"
+    MASKED = "masked"
     INTERRUPTED = "interrupted"
     WARNED = "warned"
     RECOVERED = "recovered"
@@ -62,6 +65,10 @@ def is_silent(status: Status, now: float) -> bool:
     return now > beat.time + beat.patience or processes.has_ended(beat.machine, beat.pid)
 
 
+def counted_warnings(status: Status) -> str:
+    return f"{plural(len(status.warnings), 'warning')} ({', '.join(dict.fromkeys(status.warnings))})"
+
+
 def _true_of(status: Status, now: float) -> list[Verdict]:
     if status.state is RunStatus.STOPPED:  # the state is restored, so the last losses say nothing about it
         return [Verdict(Level.STOPPED, "Stopped", status.stop.reason if status.stop else "the guard ended the run")]
@@ -72,7 +79,7 @@ def _true_of(status: Status, now: float) -> list[Verdict]:
 def _of_the_loss(status: Status) -> list[Verdict]:
     verdicts = []
     if bad := status.non_finite:
-        reason = f"{_count(bad.updates, 'update')} had a non-finite loss, from step {bad.first_step} on"
+        reason = f"{plural(bad.updates, 'update')} had a non-finite loss, from step {bad.first_step} on"
         verdicts.append(Verdict(Level.NOT_FINITE, "Not finite", f"{reason}, and no guard protects this run"))
     if away := status.runaway:
         reason = f"the loss has grown from {away.first_loss:.3g} to {away.loss:.3g}, since step {away.onset}"
@@ -95,12 +102,14 @@ def _of_the_ending(status: Status, now: float) -> list[Verdict]:
 
 def _of_the_records(status: Status) -> list[Verdict]:
     is_over = status.state is RunStatus.FINISHED
-    warnings = f"{_count(len(status.warnings), 'warning')} ({', '.join(dict.fromkeys(status.warnings))})"
+    warnings = counted_warnings(status)
     if not status.is_guarded:
         reason = "nothing protects this run from NaN" + (f"; its monitors gave {warnings}" if status.warnings else "")
         return [Verdict(Level.UNGUARDED, "No guard", reason)]
     if status.unhandled:
-        return [Verdict(Level.UNHANDLED, "Not recovered", f"{_count(status.unhandled, 'incident')} only reported")]
+        return [Verdict(Level.UNHANDLED, "Not recovered", f"{plural(status.unhandled, 'incident')} only reported")]
+    if status.masked:
+        return [Verdict(Level.MASKED, "Fault masked", _masking(status.masked))]
     if status.causes:
         reason = "the run finished, and every incident was handled" if is_over else "every one so far"
         return [Verdict(Level.RECOVERED, "Recovered" if is_over else "Incidents handled", reason)]
@@ -111,12 +120,16 @@ def _of_the_records(status: Status) -> list[Verdict]:
     return [Verdict(Level.RUNNING, "No trouble so far", "the run has not said that it has finished")]
 
 
+def _masking(drops: SoundDrops) -> str:
+    culprit = "a transform" if drops.cause == Cause.BAD_INPUT.value else "the model"
+    return (
+        f"{culprit}, not the data, looks to be at fault ({drops.cause}): {drops.samples} samples that are not bad in "
+        f"themselves were dropped from {drops.batches} batches, in steps {drops.first_step} to {drops.last_step}"
+    )
+
+
 def _silence(beat: Heartbeat) -> str:
     since = f"nothing since {datetime.fromtimestamp(beat.time).astimezone():%Y-%m-%d %H:%M:%S %Z}"
     if processes.has_ended(beat.machine, beat.pid):
         return f"{since}, and its process is gone"
     return f"{since}; it was killed, or it hangs"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -48,6 +48,7 @@ def verdict(run: Run, written: float | None = None) -> dict[str, Any]:
         "warning_codes": list(dict.fromkeys(status.warnings)),
         "remedies": list(map(asdict, status.remedies)),
         "stop": status.stop and asdict(status.stop),
+        "masked": status.masked and asdict(status.masked),
         "onset": status.runaway and status.runaway.onset,
     }
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ast
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lightning_nanguard.core.bad_samples import BadSamples
 from lightning_nanguard.core.diagnosis import Signature
 from lightning_nanguard.core.enums import Cause, Phase, Tolerance, UpdateTerm
 from lightning_nanguard.core.setup import OptimizerSetup
+from lightning_nanguard.core.sound_drops import SoundDrops
 from lightning_nanguard.core.tally import Tally
 from lightning_nanguard.formats import optimizer_setup, samples_file
 from lightning_nanguard.records import check_version
@@ -52,6 +53,7 @@ def encode_memory(memory: GuardMemory) -> dict[str, Any]:
             "lost": tally.lost_steps,
             "rollbacks": tally.rollbacks,
             "dropped": tally.dropped_samples,
+            "sound_drops": list(map(asdict, tally.sound_drops.values())),
         },
         "allowed": {name: tolerance.value for name, tolerance in memory.allowed.items()},
         "allow_non_finite": list(memory.allow_non_finite),
@@ -73,6 +75,7 @@ def decode_memory(data: Mapping[str, Any]) -> GuardMemory:
             lost_steps=counts.get("lost", 0),
             rollbacks=counts.get("rollbacks", 0),
             dropped_samples=counts.get("dropped", 0),
+            sound_drops={each["cause"]: SoundDrops(**each) for each in counts.get("sound_drops", ())},
         ),
         remedies=[
             SavedRemedy(remedy["name"], remedy["settings"], _decode_signature(remedy["fault"]))

@@ -41,6 +41,7 @@ class RunTotals:
     lost_steps: int
     max_lost_share: float
     bad_samples: int = 0
+    sound_samples: int = 0  # those of them that are not bad in themselves
 
 
 def to_incident(diagnosis: Diagnosis) -> Incident:
@@ -144,7 +145,7 @@ def why_stopped(reason: StopReason, fault: Fault, totals: RunTotals) -> str:
         case StopReason.TOO_MANY_LOST:
             return _too_many_lost(totals) + ("; repair the data, or raise that share" if fault.lies_in_data else "")
         case StopReason.TOO_MANY_BAD_SAMPLES:
-            return data_text.too_many(totals.bad_samples, totals.max_lost_share)
+            return data_text.too_many(totals.bad_samples, totals.sound_samples, totals.max_lost_share)
         case StopReason.CHECK_FAILED:
             return "a check in the model's own code refuses a sample"
         case StopReason.ROLLBACKS_FAILED:

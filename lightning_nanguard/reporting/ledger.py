@@ -8,6 +8,7 @@ from dataclasses import replace
 from lightning_nanguard.core.diagnosis import Diagnosis
 from lightning_nanguard.core.fault import Fault
 from lightning_nanguard.core.outcome import Outcome, RemedyNote
+from lightning_nanguard.core.sound_drops import SoundDrops
 from lightning_nanguard.core.status import RemedyText, Stop
 from lightning_nanguard.core.tally import Tally
 from lightning_nanguard.records import Incident, NaNGuardError, keep_capped
@@ -44,10 +45,10 @@ class Ledger:
 
     def add(self, diagnosis: Diagnosis, outcome: Outcome, steps: int) -> Incident:
         """`steps` is the number that the run has begun."""
-        totals = RunTotals(steps, self.tally.lost_steps + outcome.lost_steps, self._max_lost_share, outcome.bad_samples)
+        totals = self._totals(steps, self.tally.lost_steps + outcome.lost_steps, outcome)
         incident = incidents.concluded(diagnosis, outcome, totals)
         self.tally.add(incident, outcome.skipped)
-        self.tally.dropped_samples += outcome.dropped
+        self._count_drops(diagnosis, outcome)
         keep_capped(self.records, incident)
         return incident
 
@@ -63,7 +64,7 @@ class Ledger:
         """For a run that ends on its latest incident."""
         last = self.records[-1]
         originals = (each for each in reversed(self.records) if each.repeat_of is None and each.step == last.repeat_of)
-        totals = RunTotals(steps, self.tally.lost_steps, self._max_lost_share, outcome.bad_samples)
+        totals = self._totals(steps, self.tally.lost_steps, outcome)
         assert outcome.stop_reason is not None
         self.stop = Stop(incidents.why_stopped(outcome.stop_reason, fault, totals), checkpoint)
         if better := outcome.better:
@@ -85,3 +86,15 @@ class Ledger:
             counts |= {"dropped_samples": tally.dropped_samples} if tally.dropped_samples else {}
             counts |= {f"cause/{cause}": count for cause, count in tally.causes.items()}
         self._reporter.queue_scalars(counts)
+
+    def _count_drops(self, diagnosis: Diagnosis, outcome: Outcome) -> None:
+        cause = diagnosis.cause.value
+        self.tally.dropped_samples += outcome.dropped
+        if any(not remedy.acts_once for remedy in outcome.remedies):
+            self.tally.sound_drops.pop(cause, None)
+        elif outcome.dropped and diagnosis.blame and (samples := diagnosis.blame.sound_culprits):
+            self.tally.add_sound_drops(SoundDrops(cause, diagnosis.step, diagnosis.step, samples))
+
+    def _totals(self, steps: int, lost_steps: int, outcome: Outcome) -> RunTotals:
+        sound_samples = sum(drops.samples for drops in self.tally.sound_drops.values())
+        return RunTotals(steps, lost_steps, self._max_lost_share, outcome.bad_samples, sound_samples)

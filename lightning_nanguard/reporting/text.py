@@ -7,8 +7,8 @@ import re
 import textwrap
 from collections.abc import Iterable, Mapping
 
-from lightning_nanguard.core.tally import Tally
 from lightning_nanguard.records import Finding, Incident
+from lightning_nanguard.utils.text import plural as plural
 from lightning_nanguard.utils.text import printable as printable
 
 _WIDTH = 116
@@ -89,20 +89,11 @@ def finding_text(finding: Finding) -> str:
     return "\n".join([title, *wrapped("", finding.message)])
 
 
-def summary(tally: Tally, findings: Iterable[Finding]) -> str:
-    """What happened in a run, in one or two lines. Empty if nothing did."""
-    parts = []
-    if tally.causes:
-        counts = ", ".join(f"{count} {cause}" for cause, count in tally.causes.most_common())
-        parts.append(f"{plural(tally.causes.total(), 'incident')} ({counts})")
-        parts += [plural(tally.lost_steps, "step") + " lost", plural(tally.rollbacks, "rollback")]
-    if codes := [finding.code for finding in findings if finding.severity == "warning"]:
-        parts.append(f"{plural(len(codes), 'warning')} ({', '.join(dict.fromkeys(codes))})")
-    return printable("NaNGuard summary: " + ", ".join(parts)) if parts else ""
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+def file_and_line(incident: Incident) -> str | None:
+    if not incident.file:
+        return None
+    inside = incident.file.startswith(os.getcwd() + os.sep)
+    return f"{os.path.relpath(incident.file) if inside else incident.file}:{incident.line}"
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:
@@ -145,10 +136,8 @@ def _location(incident: Incident) -> list[str]:
     place = f"{relation} {incident.place}{kind}" if incident.place else ""
     if not incident.file:
         return [printable(f"  {place}")] if place else []
-    inside = incident.file.startswith(os.getcwd() + os.sep)
-    site = f"{os.path.relpath(incident.file) if inside else incident.file}:{incident.line}"
     code = [printable(f"      {text.strip()}") for number, text in incident.source if number == incident.line]
-    return [printable("  " + ", ".join(filter(None, [site, place]))), *code]
+    return [printable("  " + ", ".join(filter(None, [file_and_line(incident), place]))), *code]
 
 
 def wrapped(label: str, text: str) -> list[str]:

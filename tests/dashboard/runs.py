@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from lightning_nanguard import DivergenceMonitor, NaNGuard, NaNGuardError, PrecisionMonitor
 from tests import kit, scoring
 from tests.helpers import declines
+from tests.helpers.entropy import Entropy, confident
 from tests.integration import test_attention
 from tests.kit import At, Net, data
 
@@ -96,6 +97,10 @@ def healthy(run):
 def out_of_memory(run):
     with suppress(torch.OutOfMemoryError):
         run.fit(Net(), data(30), run.guarded(), At([25], raising(torch.OutOfMemoryError("CUDA out of memory."))))
+
+
+def masked(run):
+    run.fit(Entropy(), confident(), run.guarded())
 
 
 def interrupted(run):
@@ -222,6 +227,7 @@ RECIPES = [
     interrupted,
     warned,
     only_reported,
+    masked,
     unprotected,
     monitors_only,
     no_callback,

@@ -20,6 +20,7 @@ ENDINGS = {
     "killed": r"Silent: nothing since \d{4}-\d\d-\d\d \d\d:\d\d:\d\d \S+, and its process is gone",
     "regressed": r"Regressed: the model got worse from step 8\d on: .+",
     "only_reported": r"Not recovered: 1 incident only reported",
+    "masked": r"Fault masked: the model, not the data, looks to be at fault \(domain-error\): 11 samples .+ 2 to 22",
     "interrupted": r"Interrupted: .+",
     "warned": r"Finite, with warnings: 1 warning \(untracked-parameter\)",
     "rescued": r"Recovered: .+",

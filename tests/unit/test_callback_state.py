@@ -7,6 +7,7 @@ import pytest
 
 from lightning_nanguard.core.diagnosis import Signature
 from lightning_nanguard.core.enums import Cause, MechanismKind, Phase, Tolerance, UpdateTerm
+from lightning_nanguard.core.sound_drops import SoundDrops
 from lightning_nanguard.core.tally import Tally
 from lightning_nanguard.formats.callback_state import (
     GuardMemory,
@@ -24,13 +25,20 @@ def round_trip(memory):
 
 def test_the_stored_form():
     memory = GuardMemory(
-        Tally(Counter({"bad-input": 2}), skipped_steps=3, lost_steps=7, rollbacks=1),
+        Tally(Counter({"bad-input": 2}), 3, 7, 1, 5, {"overflow": SoundDrops("overflow", 4, 9, samples=5, batches=2)}),
         [SavedRemedy("lower-rate", {"factor": 0.3}, Signature(cause=Cause.DIVERGENCE))],
         {"mask": Tolerance.INFINITY, "gaps": Tolerance.ANYTHING},
         ["crf.*"],
     )
     assert encode_memory(memory) == {
-        "counts": {"causes": {"bad-input": 2}, "skipped": 3, "lost": 7, "rollbacks": 1, "dropped": 0},
+        "counts": {
+            "causes": {"bad-input": 2},
+            "skipped": 3,
+            "lost": 7,
+            "rollbacks": 1,
+            "dropped": 5,
+            "sound_drops": [{"cause": "overflow", "first_step": 4, "last_step": 9, "samples": 5, "batches": 2}],
+        },
         "allowed": {"mask": "inf", "gaps": "any"},
         "allow_non_finite": ["crf.*"],
         "bad_samples": [],

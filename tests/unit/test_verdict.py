@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from lightning_nanguard.core.enums import RunStatus
+from lightning_nanguard.core.sound_drops import SoundDrops
 from lightning_nanguard.core.status import (
     Heartbeat,
     NonFinite,
@@ -16,6 +17,7 @@ from lightning_nanguard.core.status import (
     Stop,
     standing_regression,
 )
+from lightning_nanguard.core.tally import Tally
 from lightning_nanguard.core.verdict import Level, judge
 from lightning_nanguard.formats import status_json
 from lightning_nanguard.records import Finding, FormatError, Incident
@@ -32,6 +34,7 @@ TROUBLES = [
     {"regressed_at": 5},
     {"error": "KeyError"},
     {"unhandled": 1},
+    {"masked": SoundDrops("domain-error", 5, 20, samples=30, batches=10)},
     *({"state": state} for state in (None, RunStatus.RUNNING, RunStatus.STOPPED, RunStatus.INTERRUPTED)),
 ]
 
@@ -66,6 +69,24 @@ def test_a_regression_stands_unless_a_rollback_went_back_behind_it(rollback, ons
     warning = Finding(code="regression", severity="warning", step=100, place=None, message="")
     incident = Incident(restored_step=rollback[0], step=rollback[1], epoch=0, symptom="loss", phase="forward")
     assert standing_regression([warning], [incident]) == onset
+
+
+@pytest.mark.parametrize(
+    ("steps", "stretch"),
+    [
+        (range(9), None),
+        (range(0, 50_000, 200), None),
+        (range(0, 1000, 100), (0, 900, 10)),
+        ([3, *range(9000, 9010), 20_000], (9000, 20_000, 11)),
+    ],
+    ids=["few", "rare", "frequent", "frequent from late on"],
+)
+def test_only_frequent_drops_of_sound_samples_mask_a_fault(steps, stretch):
+    tally = Tally()
+    for step in steps:
+        tally.add_sound_drops(SoundDrops("domain-error", step, step, samples=2))
+    masked = tally.masked
+    assert (masked and (masked.first_step, masked.last_step, masked.batches)) == stretch
 
 
 def test_a_status_survives_json_and_keys_of_later_releases():

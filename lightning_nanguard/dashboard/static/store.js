@@ -166,6 +166,7 @@ function mostUrgent({ incidents, findings, verdict }) {
     stopped: incidents.findLast(({ action }) => action === "stop"),
     regressed: findings.findLast(({ code }) => code === "regression"),
     unhandled: incidents.find(({ action }) => action === "report"),
+    masked: verdict.masked && incidents.find(({ cause }) => cause === verdict.masked.cause),
   };
   if (decisive[verdict.level]) return decisive[verdict.level];
   return incidents.length ? { id: gravest(incidents).group } : findings.find(({ severity }) => severity === "warning");
