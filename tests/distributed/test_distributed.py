@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from lightning_nanguard.cli import main
 from tests import kit
 from tests.helpers.journals import read_journal
 from tests.kit import Net, line_of
@@ -39,7 +40,14 @@ OWN_STATE = {
     "distributed.unusual.hook_with_state:rollback": "rollback",
 }
 HEALED = ["master-weights", "redraw", "lift-zeros", "lower-rate"]
+VERDICTS = {  # level: steps, causes
+    "recovered": (12, {"singular-gradient": 1}),
+    "stopped": (6, {"bad-input": 1}),
+    "masked": (24, {"domain-error": 12}),
+    "not_finite": (12, {}),
+}
 OTHERS = [
+    *(f"distributed.endings.{level}" for level in VERDICTS),
     *(f"distributed.healing.healed:{remedy}" for remedy in HEALED),
     "healthy",
     "flaky_device",
@@ -124,8 +132,21 @@ def check_fault(result, scenario, ranks):
     assert incident["samples"] == ([3] if incident["phase"] != "state" else None)
 
 
+def only_status(folder, capsys):
+    """As `nanguard show` gives it. The tab reads it from the event file, of which rank 0's must be the only one."""
+    assert len(list(folder.rglob("events.*"))) == 1
+    assert main(["show", str(folder), "--json"]) == 0
+    (status,) = json.loads(capsys.readouterr().out)["runs"]
+    return status
+
+
 @pytest.mark.xdist_group("ddp")
 class TestDDP:
+    @pytest.mark.parametrize("level", VERDICTS)
+    def test_trouble_on_rank_1_gives_one_status_with_its_verdict(self, ddp, level, capsys):
+        status = only_status(ddp.folder / f"distributed.endings.{level}", capsys)
+        assert (status["level"], status["steps"], status["causes"]) == (level.replace("_", "-"), *VERDICTS[level])
+
     def test_a_healthy_run_is_untouched(self, ddp):
         result = alike(ddp("healthy"))
         assert result["equals_plain"] and not result["incidents"] and not result["warnings"]
@@ -206,6 +227,14 @@ def test_an_exception_between_the_models_collectives_ends_the_job_with_its_repor
     codes, output = launch(tmp_path, "ddp", 2, ["exception_between_collectives"], seconds=55)  # the group waits for 60
     assert 0 not in codes
     assert [part for part in ("NaNGuardError", "rank 1 on", "bad-input") if part not in output] == []
+
+
+@pytest.mark.long
+def test_a_crash_of_rank_1_alone_is_a_crash_of_the_run(tmp_path, capsys):
+    codes, _ = launch(tmp_path, "ddp", 2, ["distributed.endings.crashed"])
+    assert 0 not in codes
+    status = only_status(tmp_path, capsys)
+    assert (status["level"], status["causes"]) == ("crashed", {})
 
 
 @pytest.mark.long
