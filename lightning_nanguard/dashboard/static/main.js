@@ -15,7 +15,7 @@ const POLL_MS = 3000;
 
 export async function render() {
   let pressed = false; // an update in the middle of a click or a drag would replace what is under the pointer
-  const store = createStore((view) => pressed || keepingFocus(() => draw(view)));
+  const store = createStore((view) => main.isConnected && !pressed && keepingFocus(() => draw(view)));
   const actions = { ...store, select };
   const [sweep, verdict, timeline, heatmap, samples, findings, incidents, detail] = [
     createSweep,
@@ -75,11 +75,13 @@ export async function render() {
   }
   for (const type of ["pointerup", "pointercancel", "blur"]) addEventListener(type, release);
   document.documentElement.lang = "en";
+  const started = store.start(); // beside the styles, since each round trip queues behind TensorBoard's own work
   await Promise.all(["page.css", "charts.css", "records.css", "tables.css"].map(loadStyle));
   document.body.append(main);
   followTheme(() => store.publish());
   new ResizeObserver(() => requestAnimationFrame(store.publish)).observe(charts);
-  await store.start();
+  store.publish();
+  await started;
   setTimeout(poll, POLL_MS);
 }
 
