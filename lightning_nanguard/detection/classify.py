@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_nanguard.core import batches
+from lightning_nanguard.core.bad_fields import newly_non_finite
 from lightning_nanguard.core.enums import Phase, Symptom
 from lightning_nanguard.core.fault import Fault, OverflowStreak
 from lightning_nanguard.core.health import MIN_USABLE_SCALE, Health
@@ -131,8 +132,7 @@ def agree(world: World, fault: Fault | None) -> Fault | None:
 
 def new_bad_fields(record: StepRecord, reference: StepRecord | None) -> tuple[str, ...]:
     """The batch's non-finite fields, but for those that the last good batch had too."""
-    usual = norms.non_finite(batches.tensors_in(reference.batch)) if reference else []
-    return tuple(name for name in norms.non_finite(batches.tensors_in(record.batch)) if name not in usual)
+    return newly_non_finite(batches.tensors_in(record.batch), reference)
 
 
 def _precedence(fault: Fault) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from enum import Enum, auto
 
+from lightning_nanguard.core.enums import Phase
 from lightning_nanguard.core.fault import Fault
 from lightning_nanguard.core.health import Health
 from lightning_nanguard.core.loop import Capabilities
@@ -45,14 +46,15 @@ class FaultDetector:
 
     def find(self, check: Check) -> Fault | None:
         health = check.health
-        lasts = self._damage is not _Damage.NONE and not health.state_is_finite
+        was_damaged = self._damage is not _Damage.NONE
+        lasts = was_damaged and not health.state_is_finite
         self._damage = _Damage.KNOWN if lasts else _Damage.NONE
         if lasts:
             return None
         fault = classify.agree(self._world, self._local_fault(check)) if health.is_suspect else None
         if fault is not None:
             self._damage = _Damage.POSSIBLE if self._reports_only else _Damage.NONE
-            return fault
+            return None if was_damaged and fault.phase is Phase.STATE else fault  # a skipped update has no probe
         if health.loss is not None:
             self._scanner.allowlist.end_trial(harmless=True)
         if not (health.optimizer and health.scale and health.scale.skips_overflow and check.records):

@@ -71,7 +71,7 @@ class Diagnoser:
             examines |= context.shards is not None and fault.symptom is Symptom.GRADIENT  # in another rank's shard
             if self._settings.seconds and context.can_replay:
                 with self._errors.suppress_and_warn("reading a snapshot for a diagnosis"):
-                    context = with_last_good(context, examines)
+                    context = self._world.together(partial(with_last_good, context, examines))
             if examines:
                 own = self.diagnose_alone(context)
         answers = {rank: answer for rank, answer in enumerate(self._world.all_gather_object(own)) if answer}

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanguard.core import batches
+from lightning_nanguard.core.bad_fields import newly_non_finite
 from lightning_nanguard.core.diagnosis import Diagnosis, Origin
 from lightning_nanguard.core.enums import Cause, MechanismKind, Provocation
 from lightning_nanguard.core.steps import Raised, StepRecord
@@ -69,8 +70,7 @@ def _finite_values_cure(context: DiagnosisContext, record: StepRecord) -> bool:
 
 def provocation_without_replay(context: DiagnosisContext, record: StepRecord, error: Exception) -> Provocation | None:
     """A batch that is newly non-finite is evidence enough."""
-    usual = norms.non_finite(batches.numbers_in(context.reference.batch)) if context.reference else []
-    has_new_nan = not set(norms.non_finite(batches.numbers_in(record.batch))).issubset(usual)
+    has_new_nan = newly_non_finite(batches.numbers_in(record.batch), context.reference)
     return Provocation.NON_FINITE if has_new_nan or _torch_raised_beside_nan(error) else None
 
 

@@ -227,9 +227,8 @@ class EvaluationFaults:
         fault: Fault,
         signals: HeldSignals,
     ) -> DiagnosisContext:
-        allowlist = self._fit.scanner.allowlist
         if not self._loop.is_checked_afterwards:
-            allowlist.learn(tracker.model)
+            self._fit.scanner.allowlist.learn(tracker.model)
         training = self._guard.steps.reference
         return DiagnosisContext(
             loop=self._fit.loop,
@@ -239,7 +238,7 @@ class EvaluationFaults:
             deadline=Deadline(signals=signals),
             reference=reference,
             window=(training,) if training else (),
-            allowed={name for name in tracker.model.weights_and_buffers() if allowlist.tolerance(name)},
+            allowed=self._fit.allowed_non_finite(tracker.model),
             sample_id_field=self._guard.settings.sample_id_field,
         )
 

@@ -6,16 +6,17 @@ from dataclasses import replace
 from typing import NoReturn
 
 from lightning_nanguard.core.diagnosis import Diagnosis
-from lightning_nanguard.core.enums import Action, FindingCode, HealLevel, OnNaN, Phase, Severity, StopReason, Symptom
+from lightning_nanguard.core.enums import Action, FindingCode, OnNaN, Phase, Severity, StopReason, Symptom
 from lightning_nanguard.core.fault import Fault
 from lightning_nanguard.core.outcome import Outcome
 from lightning_nanguard.core.steps import StepRecord
 from lightning_nanguard.detection.classify import new_bad_fields
 from lightning_nanguard.detection.devices import DeviceSuspicion
-from lightning_nanguard.engine.dropping import BadBatches, Dropper, outcome_of_drop
+from lightning_nanguard.engine.dropping import Dropper, outcome_of_drop
 from lightning_nanguard.engine.fit import Fit
 from lightning_nanguard.engine.guard_parts import GuardParts
 from lightning_nanguard.engine.inquiry import Inquiry, Sighting
+from lightning_nanguard.engine.planner import Plan, Planner
 from lightning_nanguard.engine.remedy_trials import RemedyTrials
 from lightning_nanguard.engine.restorer import Restorer
 from lightning_nanguard.engine.retraining import Retraining
@@ -39,6 +40,7 @@ class FaultHandler:
         self._restorer = restorer
         self._samples = samples
         self._dropper = Dropper(fit, guard, samples)
+        self._planner = Planner(fit, guard, samples)
         self._devices = DeviceSuspicion(fit.world.size)
         self._suspicions: set[str] = set()
         self._report_finding = fit.findings.reporter_for(guard.records.findings)
@@ -68,7 +70,7 @@ class FaultHandler:
         can_retry = can_train_again and not self._fit.model.topology.manual
         trials = RemedyTrials(self._fit, guard, self._inquiry, context, diagnosis, records)
         candidate = RemedyContext(diagnosis, self._fit.model, guard.remedies.in_force, trials.from_weights, can_retry)
-        outcome, remedies = self._recover(candidate, trials, bad)
+        outcome, remedies = self._carry_out(self._planner.plan(candidate, trials, bad), diagnosis)
         guard.steps.close(applied=False)
         guard.steps.expect_faults()
         self._fit.tracker.resync()
@@ -126,79 +128,28 @@ class FaultHandler:
         is_undone = not fault.needs_rollback and not sighting.follows_update
         return are_whole and ends_in_update and is_undone and self._fit.loop.can_train_again()
 
-    def _recover(self, context: RemedyContext, trials: RemedyTrials, bad: BadBatches) -> tuple[Outcome, list[Remedy]]:
+    def _carry_out(self, plan: Plan, diagnosis: Diagnosis) -> tuple[Outcome, list[Remedy]]:
+        """Gives the remedies that were adopted too."""
         guard = self._guard
-        diagnosis = context.diagnosis
-        fault = diagnosis.fault
-        remedies: list[Remedy] = []
-        withdrawn = None
-        if guard.settings.on_nan is OnNaN.RECOVER and not fault.is_failed_check:
-            recurred = diagnosis.repeat_of is not None or fault.steps_lost_before > 0
-            recurred |= fault.symptom is Symptom.LEARNING_RATE  # a schedule does not mend itself
-            dropping_will_do = bool(bad.rest) and not bad.are_too_many and not self._blames_many(diagnosis)
-            with self._fit.errors.suppress_and_warn("choosing a remedy"):
-                remedies = guard.remedies.choose(context, recurred and not dropping_will_do, trials.passes)
-            withdrawn = guard.remedies.review(diagnosis.signature, self._step, self._fit.model)
-        retries = any(remedy.trains_again for remedy in remedies)
-        if retries or any(not remedy.acts_once for remedy in remedies):  # so the samples are not bad after all
-            bad = BadBatches()
-        self._samples.add(bad.diagnoses)
-        skipped = 0 if retries else (bad.omitted if bad.rest else guard.steps.length) + fault.steps_lost_before
-        decision = Decision(Action.SKIP) if retries else self._decide(diagnosis, skipped, remedies, bad)
-        if decision.action is Action.SKIP and not remedies and self._is_stuck(trials):
-            decision = Decision.stop(StopReason.EVERY_STEP_FAILS)
+        decision = plan.decision
         if guard.is_passive:
-            stops = decision.action is Action.STOP and guard.settings.on_nan is not OnNaN.REPORT
-            decision = decision if stops else Decision(Action.REPORT)
+            if decision.action is not Action.STOP or guard.settings.on_nan is OnNaN.REPORT:
+                decision = Decision(Action.REPORT)
             return Outcome(decision.action, decision.stop_reason, is_intact=False), []
-        better = None
-        if decision.action is Action.STOP and not fault.is_failed_check:
-            skipped = guard.steps.length + fault.steps_lost_before
-            with self._fit.errors.suppress_and_warn("choosing a remedy"):
-                better = guard.remedies.beyond_level(context, trials.passes)
         outcome = self._restorer.carry_out(decision, diagnosis)
         if outcome.action is Action.DROP:
             outcome = outcome_of_drop(diagnosis.blame)
-        adopted = [] if outcome.action is Action.STOP else [each for each in remedies if self._adopt(each, diagnosis)]
+        remedies = () if outcome.action is Action.STOP else plan.remedies
+        adopted = [remedy for remedy in remedies if self._adopt(remedy, diagnosis)]
         outcome = replace(
             outcome,
-            skipped=skipped,
+            skipped=plan.skipped,
             bad_samples=max(len(self._samples.known), guard.ledger.tally.dropped_samples),
             remedies=tuple(remedy.note() for remedy in adopted),
-            withdrawn=withdrawn.note() if withdrawn else None,
-            better=better.note() if better else None,
+            withdrawn=plan.withdrawn.note() if plan.withdrawn else None,
+            better=plan.better.note() if plan.better else None,
         )
         return outcome, adopted
-
-    def _is_stuck(self, trials: RemedyTrials) -> bool:
-        """Every remedy has had its chance, and to go on would only use up `max_lost_share`."""
-        guard = self._guard
-        return guard.settings.heal is HealLevel.ALL and guard.policy.may_be_stuck and trials.healthy_batch_fails()
-
-    def _blames_many(self, diagnosis: Diagnosis) -> bool:
-        """So many samples of one batch that dropping will not do for long."""
-        blame = diagnosis.blame
-        return blame is not None and len(blame.culprits) > 1 and blame.share > self._guard.settings.max_lost_share
-
-    def _decide(self, diagnosis: Diagnosis, skipped: int, remedies: list[Remedy], bad: BadBatches) -> Decision:
-        policy = self._guard.policy
-        fault = diagnosis.fault
-        if fault.is_failed_check and not self._samples.may_drop(fault):
-            return Decision.stop(StopReason.CHECK_FAILED)
-        if bad.are_too_many:
-            return Decision.stop(StopReason.TOO_MANY_BAD_SAMPLES)
-        if bad.rest and not skipped:
-            return Decision(Action.DROP)
-        if any(not remedy.acts_once for remedy in remedies):
-            policy.start_afresh()
-            is_damaged = fault.needs_rollback or diagnosis.phase is Phase.STATE  # a remedy only prevents more of that
-            fault = replace(fault, streak=None, needs_rollback=is_damaged)
-            skipped = 0
-        steps_per_update = max(1, self._fit.loop.settings.accumulate_grad_batches)
-        decision = policy.choose(fault, self._step, skipped, steps_per_update, diagnosis.history.onset is not None)
-        if bad.rest and decision.action is Action.SKIP:
-            return Decision(Action.DROP)
-        return Decision.stop(StopReason.ASKED_TO) if self._guard.settings.on_nan is OnNaN.STOP else decision
 
     def _adopt(self, remedy: Remedy, diagnosis: Diagnosis) -> bool:
         with self._fit.errors.suppress_and_warn("applying a remedy"):
@@ -236,14 +187,16 @@ class FaultHandler:
 
     def _save_for_stop(self) -> str | None:
         self._guard.records.memory.stopped_with = self._fit.loop.setup.optimizers
-        with self._fit.reporter.writing():
-            self._guard.saves.write_deferred()
         return self._guard.saves.write_last_good()
 
     def _stop(
         self, fault: Fault, outcome: Outcome, checkpoint: str | None, refusal: Exception | None = None
     ) -> NoReturn:
         """`refusal` is the exception of the failed step, on the rank that had it."""
+        if outcome.is_intact:
+            # Last of all, since a rank that fails in the loop's own save never reaches the barrier at its end.
+            with self._fit.reporter.writing():
+                self._guard.saves.write_deferred()
         error = self._guard.ledger.stop_error(fault, outcome, self._step + 1, checkpoint)
         if refusal is None or outcome.stop_reason is not StopReason.CHECK_FAILED:
             raise error

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from torch.optim import Optimizer
 
@@ -25,6 +26,8 @@ from lightning_nanguard.reporting.curves import Curves
 from lightning_nanguard.reporting.progress import Progress
 from lightning_nanguard.reporting.reporter import Reporter
 from lightning_nanguard.utils.errors import ErrorLog
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,16 @@ class Fit:
     @property
     def model(self) -> ModelIndex:
         return self.tracker.model
+
+    def attempt(self, task: str, work: Callable[[], _T]) -> _T | None:
+        """For work with collectives that training can do without. None on all ranks if it fails on any."""
+        with self.errors.suppress_and_warn(task):
+            return self.world.together(work)
+        return None
+
+    def allowed_non_finite(self, model: ModelIndex) -> set[str]:
+        """The weights and buffers that are so on purpose."""
+        return {name for name in model.weights_and_buffers() if self.scanner.allowlist.tolerance(name)}
 
 
 def _name_of(tracker: StateTracker, optimizer: Optimizer) -> str:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from lightning_nanguard.core import batches
+from lightning_nanguard.core.bad_fields import newly_non_finite
 from lightning_nanguard.core.enums import Phase, RunStatus, Symptom
 from lightning_nanguard.core.fault import Fault
 from lightning_nanguard.core.steps import StepRecord
@@ -13,7 +14,6 @@ from lightning_nanguard.engine.fit import Fit
 from lightning_nanguard.engine.guard_parts import GuardParts
 from lightning_nanguard.engine.inquiry import Inquiry, Sighting
 from lightning_nanguard.reporting import text
-from lightning_nanguard.utils import norms
 from lightning_nanguard.utils.errors import brief
 from lightning_nanguard.utils.signals import plain_interrupt, signals_held
 
@@ -70,10 +70,9 @@ class HookExceptions:
             return False
         reference = self._guard.steps.reference
         numbers = batches.numbers_in(argument)
-        usual = batches.numbers_in(reference.batch) if reference else {}
-        if reference and usual.keys().isdisjoint(numbers):
+        if reference and batches.numbers_in(reference.batch).keys().isdisjoint(numbers):
             return False
-        return not set(norms.non_finite(numbers)).issubset(norms.non_finite(usual))
+        return bool(newly_non_finite(numbers, reference))
 
     def _is_provoked(self, hook: partial[Any], error: Exception, record: StepRecord) -> bool:
         fault = Fault.at(record.position, Symptom.EXCEPTION, Phase.FORWARD)

@@ -79,7 +79,7 @@ class Inquiry:
             reference=self._guard.steps.reference,
             window=self._guard.steps.suspects,
             earlier=self._guard.steps.earlier.records,
-            allowed={name for name in fit.model.weights_and_buffers() if fit.scanner.allowlist.tolerance(name)},
+            allowed=fit.allowed_non_finite(fit.model),
             weights=sighting.weights,
             shards=self._shards,
             guilty_hook=sighting.guilty_hook,

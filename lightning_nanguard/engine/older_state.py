@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -39,10 +40,8 @@ class OlderState:
         model = fit.model
         names = trained_weights(model) | trained_weights(snapshot.contents.model_index)
         keys = {name: key_of(Role.WEIGHT, name) for name in model.parameters if name in names}
-        saved = None
-        with fit.errors.suppress_and_warn("reading older weights"):
-            saved = values.on_host(set(keys.values()), wanted_here=True)
-        if not fit.world.on_all_ranks(saved is not None) or saved is None:
+        saved = fit.attempt("reading older weights", partial(values.on_host, set(keys.values()), wanted_here=True))
+        if saved is None:
             return None
         weights = {name: saved[key] for name, key in keys.items() if key in saved}
         usable = {name: each for name, each in weights.items() if _is_alike(each, model.parameters[name])}
@@ -51,10 +50,13 @@ class OlderState:
     def save(self, fit: Fit) -> str | None:
         """As a checkpoint. Gives its path, or None if it could not be written. A collective."""
         with fit.reporter.writing():
-            folder = files.join(fit.reporter.folder, f"before-step-{self.snapshot.step:06d}")
-            with older_checkpoint.values_replaced(fit.model.module, self._older_values(fit)):
-                return fit.loop.save_last_good(folder)
+            return fit.world.together(partial(self._write, fit))
         return None
+
+    def _write(self, fit: Fit) -> str:
+        folder = files.join(fit.reporter.folder, f"before-step-{self.snapshot.step:06d}")
+        with older_checkpoint.values_replaced(fit.model.module, self._older_values(fit)):
+            return fit.loop.save_last_good(folder)
 
     def _older_values(self, fit: Fit) -> Callable[[Tensor], Tensor | None]:
         """A `state_dict` holds other tensor objects than the model, over the same memory."""

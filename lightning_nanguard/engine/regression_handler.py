@@ -80,7 +80,7 @@ class RegressionHandler:
             fault=Fault.at(record.position, Symptom.REGRESSION, Phase.OPTIMIZER, optimizer=last),
             records=(record,),
             deadline=Deadline.after(self._guard.settings.diagnosis.seconds, HeldSignals()),
-            allowed={name for name in fit.model.weights_and_buffers() if fit.scanner.allowlist.tolerance(name)},
+            allowed=fit.allowed_non_finite(fit.model),
             sample_id_field=self._guard.settings.sample_id_field,
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from lightning_nanguard.core.health import Observation, Spike, UpdateStatus
 from lightning_nanguard.core.level import BLOCK, Objective
@@ -19,6 +20,7 @@ from lightning_nanguard.engine.regression_handler import Proof, RegressionHandle
 
 _Tiers = tuple[tuple[int, float], ...]  # the updates that a rise has lasted, and the share that must then be lost
 
+_TESTING = "testing older weights"
 _LOST = ((32, 0.5), (80, 1 / 3))
 _LOST_AFTER_JUMP = ((32, 0.5), (80, 0.15))
 _LOST_IN_WARM_RESTART = ((64, 0.8),)
@@ -130,23 +132,22 @@ class RegressionWatch:
     def after_step(self) -> None:
         """The step has ended without a fault."""
         if self._latest and (self._block_is_complete or self._test):
-            with self._fit.errors.suppress_and_warn("testing older weights"):
-                self._look(self._latest)
+            self._look(self._latest)
 
     def at_end_of_fit(self) -> None:
         """No batch follows, so the last one must do."""
         is_restart = self._handler.rates.is_warm_restart
         if self._latest and not is_restart and (share := self._share_to_lose(_LOST_AT_END_OF_FIT)):
             self._test = self._test or _Test(share)
-            with self._fit.errors.suppress_and_warn("testing older weights"):
-                self._compare(self._test, self._latest, is_last=True)
+            self._fit.attempt(_TESTING, partial(self._compare, self._test, self._latest, is_last=True))
 
     def _look(self, observation: Observation) -> None:
         level = self._level
         if self._block_is_complete:
             self._block_is_complete = False
             self._budget.earn(level.baseline)
-            self._handler.note_block(observation.step)
+            with self._fit.errors.suppress_and_warn(_TESTING):
+                self._handler.note_block(observation.step)
             if level.rise is None:
                 self._open_verdict = None
                 self._test = None
@@ -159,7 +160,7 @@ class RegressionWatch:
             if self._test is None and not may_recover and (share := self._share_to_lose(tiers)):
                 self._test = _Test(share)
         if self._test and level.rise:
-            self._compare(self._test, observation, is_last=False)
+            self._fit.attempt(_TESTING, partial(self._compare, self._test, observation, is_last=False))
 
     def _share_to_lose(self, tiers: _Tiers) -> float | None:
         """None unless a test is due."""
@@ -215,7 +216,7 @@ class RegressionWatch:
         window = len({step for step, _ in losses})
         own = next((float(loss) for step, loss in losses if step == record.position.step), math.nan)
         comparison = Comparison(own, math.nan, math.nan)
-        with self._fit.errors.suppress_and_warn("testing older weights"):
+        with self._fit.errors.suppress_and_warn(_TESTING):
             context = self._handler.context(record)
             comparison = older_weights.compare(context, record, older.weights, own, 0.1 * self._level.excess / window)
         of_ranks = [vars(each).values() for each in self._fit.world.all_gather_object(comparison)]
@@ -226,7 +227,7 @@ class RegressionWatch:
         """Older weights do clearly better. What is left to show is that training did not mean it so."""
         window = len({step for step, _ in observation.health.local.losses})
         climb = None
-        with self._fit.errors.suppress_and_warn("testing older weights"):
+        with self._fit.errors.suppress_and_warn(_TESTING):
             context = self._handler.context(proof.record)
             climb = older_weights.find_climb(context, proof.record, proof.older.weights, proof.at_stake / window)
         climbs = [each for each in self._fit.world.all_gather_object(climb) if each]

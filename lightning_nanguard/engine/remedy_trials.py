@@ -29,7 +29,7 @@ from lightning_nanguard.engine.guard_parts import GuardParts
 from lightning_nanguard.engine.inquiry import Inquiry
 from lightning_nanguard.recovery.remedies.base import Remedy, Trial
 from lightning_nanguard.recovery.remedies.wider_dtype import Float64Module
-from lightning_nanguard.utils import torch_compat
+from lightning_nanguard.utils import tensors, torch_compat
 
 _RUINOUS = 1e4  # times a healthy batch's gradient norm
 _TOLERATED_RISE = 0.5  # of the loss, in one update
@@ -107,9 +107,9 @@ class RemedyTrials:
         self._has_optimizer_state = True
         context = self._unbounded = replace(self._unbounded, history=self._diagnosis.history, last_good=None)
         if context.loop.capabilities.can_replay:
-            with self._fit.errors.suppress_and_warn("reading a snapshot for a diagnosis"):
-                is_wanted = self._fit.world.rank == self._rank
-                self._unbounded = self._inquiry.with_last_good(context, is_wanted, with_optimizer=True)
+            is_wanted = self._fit.world.rank == self._rank
+            read = partial(self._inquiry.with_last_good, context, is_wanted, with_optimizer=True)
+            self._unbounded = self._fit.attempt("reading a snapshot for a diagnosis", read) or context
 
     def _earlier_weights(self) -> dict[str, Tensor]:
         return dict(self._context.good_weights) if self._context.fault.phase is Phase.OPTIMIZER else {}
@@ -174,7 +174,7 @@ class RemedyTrials:
     def _next_step_is_sound(self, remedy: Remedy) -> bool:
         """From the last good state: update on the last applied batch, and take the loss of the one that failed.
 
-        Where that cannot be run, the remedy gets its chance in the run itself.
+        Where that cannot be run, or cannot tell, the remedy gets its chance in the run itself.
         """
         context = self._context
         if context.last_good is None or not context.records:
@@ -183,14 +183,27 @@ class RemedyTrials:
         before = replay(context, record, ReplayOverrides(weights=context.good_weights))
         if not before.finite or not before.losses:
             return True
-        updated = dict(context.good_weights)
-        overrides = self._under(remedy, ReplayOverrides(weights=context.good_weights, update=True), updated)
-        update = replay(context, record, replace(overrides, batch=context.reference and context.reference.batch))
+        update, updated = self._updated_under(remedy)
         after = replay(context, record, ReplayOverrides(weights=updated)) if update.finite else update
         if after.finite is None:
             return True
         rises = (now - then > _TOLERATED_RISE * abs(then) for then, now in zip(before.losses, after.losses))
-        return after.finite and not any(rises)
+        return after.finite and (not any(rises) or self._acts_too_late(remedy, updated))
+
+    def _updated_under(self, remedy: Remedy) -> tuple[ReplayResult, dict[str, Tensor]]:
+        """One update from the last good state, on the last applied batch, and the weights that it leaves."""
+        context = self._context
+        updated = dict(context.good_weights)
+        batch = context.reference and context.reference.batch
+        start = ReplayOverrides(weights=context.good_weights, batch=batch, update=True)
+        return replay(context, context.records[-1], self._under(remedy, start, updated)), updated
+
+    def _acts_too_late(self, remedy: Remedy, updated: Mapping[str, Tensor]) -> bool:
+        """Some optimizers, such as ASGD, work out each step size in the update before."""
+        if not remedy.sets_rate:
+            return False
+        update, without = self._updated_under(Remedy())
+        return bool(update.finite) and all(tensors.same_values(updated[name], without[name]) for name in updated)
 
     def _under(
         self, remedy: Remedy, start: ReplayOverrides, updated: dict[str, Tensor] | None = None

@@ -90,6 +90,7 @@ class Restorer:
                 fit.trend.rewind(snapshot.step)
                 fit.progress.losses.rewind()
                 self._guard.detector.forget_overflows()
+                self._guard.steps.earlier.clear()
                 return snapshot
         return None
 

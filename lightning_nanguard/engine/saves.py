@@ -64,5 +64,5 @@ class Saves:
     def write_last_good(self) -> str | None:
         """The file's path, or None if it could not be written. A collective."""
         with self._fit.reporter.writing():
-            return self._fit.loop.save_last_good(self._fit.reporter.folder)
+            return self._fit.world.together(lambda: self._fit.loop.save_last_good(self._fit.reporter.folder))
         return None

@@ -120,7 +120,6 @@ class StepBuffer:
     def expect_faults(self) -> None:
         """After the first fault, nothing that a replay may need is left out to save time."""
         self._step_uses_other_generators = True
-        self.earlier.clear()  # a recovery may have taken them back
 
     def keep_whole_windows(self) -> None:
         self._room = _FOR_BAD_DATA

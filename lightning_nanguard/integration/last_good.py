@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -26,11 +26,11 @@ def save(trainer: Any, world: World, capabilities: Capabilities, folder: str) ->
     path = world.all_gather_object(files.join(folder, NAME))[0]
     with _saving_synchronously(trainer.strategy):
         if capabilities.can_replay and _saves_plainly(trainer.strategy) and compat.checkpoint_builder(trainer):
-            _on_all_ranks(world, partial(_stream, trainer, path))
+            world.together(partial(_stream, trainer, path))
         elif files.is_local(path):
             _write_and_rename(trainer, world, path)
         elif capabilities.can_replay:  # an upload is atomic
-            _on_all_ranks(world, partial(_write, trainer, path))
+            world.together(partial(_write, trainer, path))
         else:
             _write_and_upload(trainer, world, path)
     return path
@@ -69,13 +69,13 @@ def _write_and_rename(trainer: Any, world: World, path: str) -> None:
             files.move_into_place(files.join(staging, name), path.removesuffix(NAME) + name)
 
     try:
-        _on_all_ranks(world, prepare)
-        _on_all_ranks(world, partial(_write, trainer, files.join(staging, NAME)))
+        world.together(prepare)
+        world.together(partial(_write, trainer, files.join(staging, NAME)))
         if world.on_any_rank(bool(files.names_in(staging))):
-            _on_all_ranks(world, publish)
+            world.together(publish)
         else:  # the plugin has a store of its own, in which the path is only a key
-            _on_all_ranks(world, partial(_write, trainer, path))
-            _on_all_ranks(world, partial(trainer.strategy.remove_checkpoint, files.join(staging, NAME)))
+            world.together(partial(_write, trainer, path))
+            world.together(partial(trainer.strategy.remove_checkpoint, files.join(staging, NAME)))
     finally:
         if trainer.is_global_zero:
             files.remove(staging)
@@ -92,24 +92,13 @@ def _write_and_upload(trainer: Any, world: World, path: str) -> None:
             files.set_aside(path)
 
     try:
-        _on_all_ranks(world, partial(_write, trainer, written))
-        _on_all_ranks(world, make_way)
-        _on_all_ranks(world, lambda: files.upload(written, path) if speaks_for_host else None)
-        _on_all_ranks(world, lambda: files.remove(path + ".previous") if trainer.is_global_zero else None)
+        world.together(partial(_write, trainer, written))
+        world.together(make_way)
+        world.together(lambda: files.upload(written, path) if speaks_for_host else None)
+        world.together(lambda: files.remove(path + ".previous") if trainer.is_global_zero else None)
     finally:
         if speaks_for_host:
             files.remove(staging)
-
-
-def _on_all_ranks(world: World, action: Callable[[], None]) -> None:
-    failure = None
-    try:
-        action()
-    except Exception as error:
-        failure = error
-    messages = [message for message in world.all_gather_object(failure and str(failure)) if message is not None]
-    if messages:
-        raise failure or OSError(messages[0])
 
 
 @contextmanager

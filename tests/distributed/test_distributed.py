@@ -60,6 +60,8 @@ OTHERS = [
     "weights_of_one_rank",
     "overflow_on_one_rank",
     "failing_logger_on_rank_1",
+    "distributed.lone_failures.in_choosing_a_remedy",
+    "distributed.lone_failures.in_nested_work",
     "distributed.unusual.collectives_in_a_replay",
     "distributed.unusual.broadcast_for_a_bad_input",
     *OWN_STATE,
@@ -254,3 +256,9 @@ def test_four_ranks(tmp_path_factory):
     of = results(tmp_path_factory, "ddp", 4, list(FAULTS))
     for scenario in FAULTS:
         check_fault(alike(of(scenario)), scenario, 4)
+
+
+def test_work_with_collectives_that_fails_on_one_rank_is_given_up_by_all(ddp):
+    result = alike(ddp("distributed.lone_failures.in_choosing_a_remedy"))
+    assert (result["actions"], result["warned"]) == (["skip"] * 4, True)
+    assert ddp("distributed.lone_failures.in_nested_work") == [[[0, 1], [0, 1]]] * 2

@@ -46,7 +46,6 @@ REPLAYED_BY_DEFAULT = {
     "staged_frozen_stale_grad",
     "vae_logvar_exp_overflow",
 }
-REMEDY_IS_NOT_SUGGESTED = {"loss_balancer_term_starts_at_zero", "milestone_multiplies_rate"}
 # An incident's folder holds neither the earlier weights nor the schedule.
 CAUSE_LIES_IN_EARLIER_UPDATES = {"resume_from_half_second_moments", "linear_decay_runs_below_zero"}
 
@@ -111,7 +110,7 @@ def test_fault(path):
         broken = scoring.non_finite(case.build()[0])
         assert scoring.non_finite(guarded.module) <= broken
         assert broken or kit.all_finite(torch.load("nanguard/last-good.ckpt", weights_only=True)["state_dict"])
-        assert ('heal="all"' in str(guarded.error)) == (path.stem not in {*NO_HONEST_REMEDY, *REMEDY_IS_NOT_SUGGESTED})
+        assert ('heal="all"' in str(guarded.error)) == (path.stem not in NO_HONEST_REMEDY)
     healed = scoring.run(case, NaNGuard(heal="all"))
     if path.stem in NO_HONEST_REMEDY:
         assert isinstance(healed.error, NaNGuardError)

@@ -224,3 +224,20 @@ def test_a_remedy_that_would_leave_no_gradient_is_not_adopted():
     with pytest.raises(NaNGuardError):
         fit(Custom(lambda m, out, gate: (0 * out).sqrt()), data(40), guard := NaNGuard(heal="all"))
     assert not remedies(guard)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("milestone_multiplies_rate", "multiplies the learning rate"),  # ASGD takes a new rate one update late
+        ("loss_balancer_term_starts_at_zero", "moves an operand of div"),  # skips follow the step that did the damage
+    ],
+)
+def test_a_stop_names_the_remedy_that_heal_all_has(name, change):
+    error = scoring.run(case(name), NaNGuard()).error
+    assert f'NaNGuard(heal="all") has a remedy for this: it {change}' in str(error)
+
+
+def test_a_stale_gradient_that_is_only_reported_is_diagnosed_once_without_a_snapshot():
+    scoring.run(case("staged_frozen_stale_grad"), guard := NaNGuard(on_nan="report"))
+    assert [(i.step, i.cause, i.action) for i in guard.incidents] == [(21, "stale-gradient", "report")]

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from lightning_nanguard.core import batches
+from lightning_nanguard.core.bad_fields import usually_non_finite
 from lightning_nanguard.core.blame import Blame, Dropping, Verdict
 from lightning_nanguard.core.delivery import BatchPart
 from lightning_nanguard.core.steps import StepRecord
@@ -115,8 +116,7 @@ class _Examination:
 
     def _surely_bad_rows(self, variants: Variants) -> list[int]:
         """Those that are non-finite in the guilty field, unless healthy batches are so too."""
-        reference = self._context.reference
-        usual = norms.non_finite(batches.numbers_in(reference.batch)) if reference else []
+        usual = usually_non_finite(self._context.reference)
         if self._field is None or any(culprits.is_same_field(path, self._field) for path in usual):
             return []
         return _non_finite_rows(variants, [self._field])

@@ -1,0 +1,57 @@
+"""Scenarios in which the guard's own work fails on rank 1 alone, while rank 0 goes on to a collective."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from lightning_nanguard import NaNGuard
+from lightning_nanguard.core.world import RankFailed, World
+from lightning_nanguard.recovery.remedies.gradients import ClearStaleGradients
+from tests import kit
+from tests.distributed import runs
+
+
+def fail_on_rank_1(*_):
+    if dist.get_rank() == 1:
+        raise MemoryError("only rank 1 fails")
+    return ()
+
+
+def in_choosing_a_remedy():
+    """The fault recurs, so that rank 0 goes on to the trials."""
+    guard = NaNGuard(heal="all", max_lost_share=1.0)
+
+    class Net(runs.Net):
+        def train_dataloader(self):
+            return kit.loader(kit.data(8, {3: "gradient", 4: "gradient"}, samples=kit.EVERY_SAMPLE))
+
+    with (
+        mock.patch.object(ClearStaleGradients, "propose", fail_on_rank_1),
+        warnings.catch_warnings(record=True) as said,
+    ):
+        state = runs.digest(runs.fit(Net(), guard))
+    warned = any("choosing a remedy failed" in str(each.message) for each in said)
+    return {"actions": [incident.action for incident in guard.incidents], "warned": warned, "state": state}
+
+
+def in_nested_work():
+    """Gives what each rank has reached."""
+    world = World("cpu", dist.get_rank(), dist.get_world_size())
+    reached = []
+
+    def work():
+        with pytest.raises(MemoryError if world.rank else RankFailed, match="only rank 1"):
+            world.together(lambda: (fail_on_rank_1(), world.on_any_rank(True)))
+        reached.append(world.all_gather_object(world.rank))
+        fail_on_rank_1()
+        try:
+            world.together(lambda: world.on_any_rank(True))
+        except Exception:
+            reached.append("an inner handler")
+        reached.append("the end")
+
+    with pytest.raises(MemoryError if world.rank else RankFailed, match="only rank 1"):
+        world.together(work)
+    return [*reached, world.together(lambda: world.all_gather_object(world.rank))]
