@@ -137,18 +137,26 @@ class Diagnoser:
         return dedup.as_repeat(diagnosis, first) if first else diagnosis
 
     def provocation_of(self, context: DiagnosisContext, error: Exception) -> Provocation | None:
-        """Of an exception in the context's one step."""
-        if not self._settings.seconds or not context.loop.capabilities.can_replay:
+        """Of an exception in the context's one step, or in its update."""
+        if context.fault.phase is Phase.OPTIMIZER:
+            return raised.provocation_in_update(self.bounded(context), error) if self._may_replay(context) else None
+        if not self._may_replay(context):
             return raised.provocation_without_replay(context, context.records[0], error)
         return raised.provocation_of(self.bounded(context), context.records[0], error)
+
+    def update_is_local(self, context: DiagnosisContext) -> bool:
+        """Whether a replay shows that the step and its update have no collective of their own."""
+        return self._may_replay(context) and raised.update_is_local(self.bounded(context))
 
     def raises_anyway(
         self, context: DiagnosisContext, record: StepRecord, hook: partial[Any], error: Exception
     ) -> bool:
         """False where no replay may run."""
-        if not self._settings.seconds or not context.loop.capabilities.can_replay:
-            return False
-        return raised.raises_anyway(self.bounded(context), record, hook, error)
+        return self._may_replay(context) and raised.raises_anyway(self.bounded(context), record, hook, error)
+
+    def fails_again(self, context: DiagnosisContext) -> bool:
+        """Of the context's one step. False where no replay may run."""
+        return self._may_replay(context) and replay(self.bounded(context), context.records[0]).finite is False
 
     def bounded(self, context: DiagnosisContext) -> DiagnosisContext:
         """With a deadline that starts now, and without the batches where no step can be replayed."""
@@ -158,6 +166,10 @@ class Diagnoser:
         reason = "this rank does not have the whole model"
         records = tuple(replace(record, args=None, unreplayable=reason) for record in context.records)
         return replace(context, records=records, guilty_hook=None)
+
+    def _may_replay(self, context: DiagnosisContext) -> bool:
+        """On this rank alone."""
+        return bool(self._settings.seconds) and context.loop.capabilities.can_replay
 
     def _saved(self, context: DiagnosisContext, diagnosis: Diagnosis) -> Diagnosis:
         if self._folders.is_full:

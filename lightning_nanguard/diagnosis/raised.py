@@ -20,6 +20,7 @@ from lightning_nanguard.core.bad_fields import newly_non_finite
 from lightning_nanguard.core.diagnosis import Diagnosis, Origin
 from lightning_nanguard.core.enums import Cause, MechanismKind, Provocation
 from lightning_nanguard.core.steps import Raised, StepRecord
+from lightning_nanguard.diagnosis import update_state
 from lightning_nanguard.diagnosis.context import DiagnosisContext
 from lightning_nanguard.diagnosis.data.blame import verdict_on
 from lightning_nanguard.diagnosis.replay.run import replay
@@ -45,7 +46,7 @@ def provocation_of(context: DiagnosisContext, record: StepRecord, error: Excepti
     if result.failed_in is not FailedIn.EXCEPTION:  # a replay ends at a bad loss or gradient, before their checks
         return Provocation.NON_FINITE
     has_non_finite = watch.saw_non_finite or norms.non_finite(batches.numbers_in(record.batch))
-    if has_non_finite and _finite_values_cure(context, record):
+    if has_non_finite and _finite_values_cure(context, record, ReplayOverrides()):
         return Provocation.NON_FINITE
     if isinstance(error, _LINEAR_ALGEBRA) or watch.failed_decomposition:
         return Provocation.NUMERICAL
@@ -58,11 +59,34 @@ def provocation_of(context: DiagnosisContext, record: StepRecord, error: Excepti
     return Provocation.NUMERICAL if is_numerical else Provocation.SAMPLE
 
 
-def _finite_values_cure(context: DiagnosisContext, record: StepRecord) -> bool:
+def provocation_in_update(context: DiagnosisContext, error: Exception) -> Provocation | None:
+    """For an exception in an optimizer that has left its state and the weights finite."""
+    record = context.records[-1]
+    for _, start in update_state.present_states(context):
+        watch = _LastOps()
+        failed_in = replay(context, record, replace(start, observer=watch)).failed_in
+        if failed_in is None:
+            continue
+        if failed_in is not FailedIn.EXCEPTION:
+            return Provocation.NON_FINITE
+        if watch.saw_non_finite and _finite_values_cure(context, record, start):
+            return Provocation.NON_FINITE
+        return Provocation.NUMERICAL if isinstance(error, _LINEAR_ALGEBRA) or watch.failed_decomposition else None
+    return None
+
+
+def update_is_local(context: DiagnosisContext) -> bool:
+    """Finite values take the update past its exception, to whatever collectives follow."""
+    _, start = next(update_state.present_states(context))
+    result = replay(context, context.records[-1], replace(start, observer=_finite_ops(1.0)))
+    return bool(result.finite) and not result.used_collectives
+
+
+def _finite_values_cure(context: DiagnosisContext, record: StepRecord, start: ReplayOverrides) -> bool:
     """An infinity inside the step may be a mask, without which a check fails or a loop never ends."""
     for keeps_infinities, value in itertools.product((True, False), _STAND_INS):
         batch = batches.finite_copy(batches.map_tensors(record.batch, partial(_made_finite, value)))
-        overrides = ReplayOverrides(batch=batch, observer=_finite_ops(value, keeps_infinities))
+        overrides = replace(start, batch=batch, observer=_finite_ops(value, keeps_infinities))
         if _ends_without_it(replay(context, record, overrides)):
             return True
     return False

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 
 from lightning_nanguard.core.diagnosis import Diagnosis, Origin, Trigger
-from lightning_nanguard.core.enums import Cause, Phase, Trait, TriggerKind, UpdateTerm
+from lightning_nanguard.core.enums import Cause, Phase, Provocation, Trait, TriggerKind, UpdateTerm
 from lightning_nanguard.diagnosis import advice, causes, experiments, runaway, schedules, sentences, update_state
 from lightning_nanguard.diagnosis.context import DiagnosisContext
 from lightning_nanguard.diagnosis.evidence import Evidence, Explanation
 from lightning_nanguard.diagnosis.replay.terms import FailedIn, ReplayOverrides, ReplayResult
 from lightning_nanguard.diagnosis.tracing.dataflow import Source
-from lightning_nanguard.diagnosis.tracing.provenance import Provenance
+from lightning_nanguard.diagnosis.tracing.provenance import Provenance, source_line
 from lightning_nanguard.diagnosis.trials import Trials
 from lightning_nanguard.diagnosis.update_terms import BadElement, FailedTerm, failed_term
 from lightning_nanguard.records import Experiment
@@ -24,7 +24,7 @@ _NOT_REPLAYED = ReplayResult(obstacle="there is no batch or snapshot to replay t
 
 
 class _Reproduction(NamedTuple):
-    """`trials` is None unless the update has failed again and was traced. `start` is the state that it failed from."""
+    """`trials` is None unless the update has failed again. `start` is the state that it failed from."""
 
     trials: Trials | None
     result: ReplayResult
@@ -52,9 +52,13 @@ def explain_update(context: DiagnosisContext, diagnosis: Diagnosis) -> Diagnosis
     term = failed_term(element) if element else None
     notes = {"optimizer": optimizer} | ({"first bad element": str(element)} if element else {})
     diagnosis = replace(diagnosis, term=term.term if term else None).with_notes(notes)
-    headline = f"The gradients were finite, and {optimizer}'s update of {context.fault.names[0]} was not."
-    trials, result, start = _reproduce(context) if context.last_good else _without_snapshot(context)
+    fault = context.fault
+    failure = f"raised {fault.raised.summary.rstrip('.')}" if fault.raised else f"of {fault.names[0]} was not"
+    headline = f"The gradients were finite, and {optimizer}'s update {failure}."
+    trials, result, start = _reproduce(context) if context.last_good or fault.raised else _without_snapshot(context)
     diagnosis = replace(diagnosis, failing_start=start)
+    if fault.raised and (result.provenance is None or fault.raised.provocation is Provocation.NUMERICAL):
+        return _refused(diagnosis, headline, trials, result)
     if trials is None or result.provenance is None:
         gap = result.obstacle or "the replayed update was finite"
         explanation = _without_replay(context, headline, term)
@@ -79,7 +83,7 @@ def _first_bad_element(context: DiagnosisContext) -> tuple[str, BadElement | Non
     """With the class name of the optimizer that holds it, which is the one that stepped if several do."""
     optimizers = context.model.optimizers.main
     stepped = optimizers[context.fault.optimizer or 0]
-    weight = context.model.weights.get(context.fault.names[0])
+    weight = context.model.weights.get(context.fault.tensor_name or "")
     for optimizer in (stepped, *optimizers):
         if weight is not None and (element := BadElement.of(optimizer, weight)):
             return type(optimizer).__name__, element
@@ -93,7 +97,8 @@ def _reproduce(context: DiagnosisContext) -> _Reproduction:
     for position, (start, overrides) in enumerate(update_state.starting_points(context) if context.records else ()):
         trials = Trials(context, context.records[-1], overrides)
         result = trials.run(trace=True)
-        if result.provenance and result.failed_in in (FailedIn.CLIPPING, FailedIn.UPDATE):
+        was_traced = result.provenance and result.failed_in in (FailedIn.CLIPPING, FailedIn.UPDATE)
+        if result.failed_in and (was_traced or result.raised_at):
             trials.experiments.append(_failed_again(start, result.failed_in))
             return _Reproduction(trials, result, position)
         if result.failed_in:
@@ -111,6 +116,25 @@ def _without_snapshot(context: DiagnosisContext) -> _Reproduction:
             trials.experiments.append(_failed_again("the present weights, mended", result.failed_in))
             return _Reproduction(trials, result)
     return _Reproduction(None, _NOT_REPLAYED)
+
+
+def _refused(diagnosis: Diagnosis, headline: str, trials: Trials | None, result: ReplayResult) -> Diagnosis:
+    """For an exception that no non-finite value can be traced to."""
+    raised = diagnosis.fault.raised
+    line = result.raised_at and result.raised_at.line
+    diagnosis = replace(
+        diagnosis,
+        origin=Origin(source=source_line(line) if line else None),
+        experiments=tuple(trials.experiments) if trials else (),
+        incomplete=None if trials else result.obstacle or "the replayed update did not raise again",
+    )
+    if raised and raised.provocation is Provocation.NUMERICAL:
+        text = f"{headline} All its values were finite, and a matrix decomposition failed on them."
+        fix = "give the optimizer a larger epsilon or damping, or have it decompose in float64"
+    else:
+        text = f"{headline} It was working on non-finite values."
+        fix = "clip the gradients, and keep the optimizer's state in float32"
+    return Explanation(Cause.OPTIMIZER_STATE, text, fix).applied_to(diagnosis)
 
 
 def _failed_again(start: str, failed_in: FailedIn) -> Experiment:

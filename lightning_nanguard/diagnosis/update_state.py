@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -21,22 +22,23 @@ from lightning_nanguard.utils import tensors
 def starting_points(context: DiagnosisContext) -> Iterator[tuple[str, ReplayOverrides]]:
     """The last good state; then the present one, for a failure that takes state which has built up since."""
     good = context.last_good
-    if good is None:
-        return
-    optimizer = context.model.optimizers.main[context.fault.optimizer or 0]
-    counted_back = partial(_with_counters_back, _own_counters(context, optimizer))
-    yield f"step {good.step}'s state", ReplayOverrides(weights=good.weights, update=True, around_update=counted_back)
-    if good.step == context.fault.step:
-        return
-    present = state_of(optimizer)
-    weights = {name: mended(weight, good.weights.get(name)) for name, weight in context.model.parameters.items()}
-    state = {
-        name: _as_before(present[weight], good.optimizer_state.get(name, {}))
-        for name, weight in context.model.parameters.items()
-        if isinstance(present.get(weight), dict)
-    }
-    overrides = ReplayOverrides(weights=weights, update=True, optimizer_state=state, around_update=counted_back)
-    yield "the present state, mended", overrides
+    if good:
+        yield f"step {good.step}'s state", _with_groups_as_before(context, good.weights)
+    if context.fault.raised or (good and good.step != context.fault.step):
+        yield from present_states(context)
+
+
+def present_states(context: DiagnosisContext) -> Iterator[tuple[str, ReplayOverrides]]:
+    """With the update not counted. After an exception also as it stands, since it may not have been counted yet."""
+    present = state_of(_optimizer(context))
+    good = context.last_good.optimizer_state if context.last_good else {}
+    parameters = context.model.parameters
+    weights = {name: mended(weight, context.good_weights.get(name)) for name, weight in parameters.items()}
+    state = {name: present[weight] for name, weight in parameters.items() if isinstance(present.get(weight), dict)}
+    before = {name: _as_before(entry, good.get(name, {})) for name, entry in state.items()}
+    yield "the present state, mended", replace(_with_groups_as_before(context, weights), optimizer_state=before)
+    if context.fault.raised:
+        yield "the state at the exception", ReplayOverrides(weights=weights, update=True, optimizer_state=state)
 
 
 def starting_point(context: DiagnosisContext, position: int) -> ReplayOverrides | None:
@@ -51,6 +53,15 @@ def mended(tensor: Tensor, good: Any) -> Tensor:
         return tensor.detach()
     fallback = good.to(tensor) if isinstance(good, Tensor) and good.shape == tensor.shape else 0
     return torch.where(tensor.isfinite(), tensor.detach(), fallback)
+
+
+def _optimizer(context: DiagnosisContext) -> Optimizer:
+    return context.model.optimizers.main[context.fault.optimizer or 0]
+
+
+def _with_groups_as_before(context: DiagnosisContext, weights: Mapping[str, Tensor]) -> ReplayOverrides:
+    counted_back = partial(_with_counters_back, _own_counters(context, _optimizer(context)))
+    return ReplayOverrides(weights=weights, update=True, around_update=counted_back)
 
 
 def _as_before(value: Any, good: Any) -> Any:

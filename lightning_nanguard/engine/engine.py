@@ -186,7 +186,7 @@ class Engine:
         """An exception ends the fit, perhaps on this rank alone."""
         self._stop()
         if self.protection and self.has_begun:
-            self.protection.interrupt()
+            self.protection.interrupt(self._sighting)
 
     def close(self, alone: bool) -> None:
         """`alone` says that the other ranks may be gone."""

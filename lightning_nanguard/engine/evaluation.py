@@ -26,6 +26,7 @@ from lightning_nanguard.core.steps import Raised, StepRecord
 from lightning_nanguard.detection.allowlist import matches
 from lightning_nanguard.engine.evaluation_faults import EvaluationFaults, Examined
 from lightning_nanguard.engine.fit import Fit
+from lightning_nanguard.engine.spoiled_metrics import SpoiledMetrics
 from lightning_nanguard.engine.step_buffer import StepBuffer
 from lightning_nanguard.engine.step_exceptions import NEVER_PROVOKED
 from lightning_nanguard.utils import tensors, torch_compat
@@ -68,6 +69,7 @@ class _Pass:
     fatal: type | None = None
     first: StepRecord | None = None
     hook_error: Exception | None = None
+    metrics: SpoiledMetrics = field(default_factory=SpoiledMetrics)
 
 
 class Evaluator:
@@ -209,18 +211,28 @@ class Evaluator:
         failures = current.step.failures(output, current.loop.logged, changes + edited_in_place(record.state))
         if failures and failures[0].symptom is not None:
             return failures
+        if current.metrics and (hidden := self._hidden_failures(current, record)):
+            return hidden
         kept = [result for result in failures if result.name not in self._harmless and not _is_field(result, record)]
         if kept and current.loop.is_in_fit:
             current.suspects.append((record, kept))
         return []
+
+    def _hidden_failures(self, current: _Pass, record: StepRecord) -> list[Result]:
+        """The metric states that were spoiled already, if this step would have spoiled one too."""
+        assert self._tracker is not None
+        spoiled = current.metrics.results(self._tracker.inventory)
+        is_bad = spoiled and self.faults.fails_again(self._tracker, current.metrics.as_if_sound(record))
+        return spoiled if is_bad else []
 
     def _mend(self, current: _Pass, record: StepRecord, failures: list[Result], evaluated: Evaluated) -> Evaluated:
         if not failures:
             return evaluated
         assert self._tracker is not None
         self._record = None
-        examined = self.faults.examine(self._tracker, record, self._reference, failures)
+        examined = self.faults.examine(self._tracker, current.metrics.as_if_sound(record), self._reference, failures)
         if examined is None or examined.outcome.action is not Action.DROP:
+            current.metrics.note(record, failures)
             return evaluated
         return self._without_culprits(current, record, examined)
 

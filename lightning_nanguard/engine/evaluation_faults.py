@@ -143,6 +143,12 @@ class EvaluationFaults:
                 context, StepRecord(record.position, evaluation=record.evaluation), hook, error
             )
 
+    def fails_again(self, tracker: StateTracker, record: StepRecord) -> bool:
+        with self._fit.errors.suppress_and_warn("examining a metric"), signals_held(plain_interrupt()) as signals:
+            context = self._context(tracker, record, None, self._fault(record, None, []), signals)
+            return self._diagnoser.fails_again(context)
+        return False
+
     def stop_dropping(self, error: Exception) -> bool:
         """A hook at the end has raised. Says whether that may be because this evaluation has dropped samples."""
         if not any(outcome.action is Action.DROP for _, outcome in self._report.faults):

@@ -6,10 +6,9 @@ from dataclasses import replace
 from typing import NoReturn
 
 from lightning_nanguard.core.diagnosis import Diagnosis
-from lightning_nanguard.core.enums import Action, FindingCode, OnNaN, Phase, Severity, StopReason, Symptom
+from lightning_nanguard.core.enums import Action, FindingCode, OnNaN, Severity, StopReason
 from lightning_nanguard.core.fault import Fault
 from lightning_nanguard.core.outcome import Outcome
-from lightning_nanguard.core.steps import StepRecord
 from lightning_nanguard.detection.classify import new_bad_fields
 from lightning_nanguard.detection.devices import DeviceSuspicion
 from lightning_nanguard.engine.dropping import Dropper, outcome_of_drop
@@ -29,7 +28,7 @@ from lightning_nanguard.utils.signals import HeldSignals
 
 
 class FaultHandler:
-    """Its methods are collectives, but for `give_up`. A stop is raised from here."""
+    """Its methods are collectives, but for `give_up` and the reports. A stop is raised from here."""
 
     def __init__(
         self, fit: Fit, guard: GuardParts, inquiry: Inquiry, restorer: Restorer, samples: SampleKeeper
@@ -95,24 +94,37 @@ class FaultHandler:
         if self._last_loss is not None and self._guard.policy.progress == 0:
             self._stop(self._last_loss, Outcome(Action.STOP, StopReason.NOTHING_LEARNED), self._save_for_stop())
 
-    def give_up(self, error: Exception, record: StepRecord) -> NoReturn:
+    def give_up(self, error: Exception, fault: Fault) -> NoReturn:
         """Report an exception that this rank cannot live through, without waiting for the others."""
         world = self._fit.world
-        notes = {"ranks": f"raised on {world.rank} of {world.size}"} if world.size > 1 else {}
-        fault = Fault.at(record.position, Symptom.EXCEPTION, Phase.FORWARD, raised=record.raised, notes=notes)
-        context = self._inquiry.context(Sighting(fault), HeldSignals())
-        fault = replace(fault, rank=world.rank, host=world.host, bad_inputs=new_bad_fields(record, context.reference))
-        diagnosis = self._guard.diagnoser.diagnose_here(replace(context, fault=fault))
+        steps = self._guard.steps
+        fault = replace(
+            fault,
+            rank=world.rank,
+            host=world.host,
+            bad_inputs=new_bad_fields(steps.current, steps.reference),
+            notes={"ranks": f"raised on {world.rank} of {world.size}"} if world.size > 1 else {},
+        )
         outcome = Outcome(Action.STOP, StopReason.RANKS_OUT_OF_STEP, is_intact=False)
         if self._guard.settings.on_nan is OnNaN.REPORT:
             outcome = Outcome(Action.REPORT, is_intact=False)
+        self._report_alone(Sighting(fault), outcome)
+        if outcome.action is Action.REPORT or fault.is_failed_check:
+            raise error
+        raise self._guard.ledger.stop_error(fault, outcome, self._step + 1, None) from error
+
+    def report_cut_short(self, sighting: Sighting) -> None:
+        """A fault whose step an exception has ended, unless that exception has had its own report."""
+        was_reported = any(record.raised for record in self._guard.steps.records)
+        if sighting.fault.rank == self._fit.world.rank and not was_reported:
+            self._report_alone(sighting, Outcome(Action.REPORT, is_intact=False))
+
+    def _report_alone(self, sighting: Sighting, outcome: Outcome) -> None:
+        diagnosis = self._guard.diagnoser.diagnose_here(self._inquiry.context(sighting, HeldSignals()))
         incident = self._guard.ledger.add(diagnosis, outcome, self._step + 1)
         self._samples.add([diagnosis])
         self._fit.reporter.incident_of_this_rank(incident)
         self._announce(incident)
-        if outcome.action is Action.REPORT or fault.is_failed_check:
-            raise error
-        raise self._guard.ledger.stop_error(fault, outcome, self._step + 1, None) from error
 
     @property
     def _step(self) -> int:

@@ -63,6 +63,9 @@ class Inquiry:
     def context(self, sighting: Sighting, signals: HeldSignals) -> DiagnosisContext:
         fit = self._fit
         fault = sighting.fault
+        records = self._records(fault)
+        if fault.raised and fault.phase is Phase.OPTIMIZER:  # so that a replay knows it again
+            records = tuple(replace(record, raised=fault.raised) for record in records)
         unfaithful = []
         if sighting.follows_update and fault.phase is not Phase.OPTIMIZER and not fault.corrupted_weights:
             unfaithful.append("an earlier update of the same batch had already moved the weights")
@@ -73,7 +76,7 @@ class Inquiry:
             loop=fit.loop,
             tracker=fit.tracker,
             fault=fault,
-            records=self._records(fault),
+            records=records,
             history=self._guard.history.history(fit.trend, fit.observer.stage, fault.step, fault.optimizer or 0),
             deadline=Deadline(signals=signals),
             reference=self._guard.steps.reference,

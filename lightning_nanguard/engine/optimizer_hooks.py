@@ -41,6 +41,8 @@ class UpdateListener(Protocol):
 
     def after_update(self, observation: Observation) -> None: ...
 
+    def survives_update(self, optimizer: Optimizer, error: Exception) -> bool: ...
+
 
 class _SkipUpdate(BaseException):
     """Leaves `optimizer.step` from inside its closure. It is no Exception, so an optimizer's handlers let it pass."""
@@ -56,12 +58,14 @@ class _Stepping:
     Attributes:
         evaluations: Of its closure, so far.
         applying: The check of the update that it has begun to apply.
+        closure_error: What its closure has raised, which is no fault of the optimizer's.
     """
 
     optimizer: Optimizer
     prefix: UpdatePrefix | None = None
     evaluations: int = 0
     applying: Observation | None = None
+    closure_error: Exception | None = None
 
 
 class OptimizerHooks:
@@ -160,6 +164,11 @@ class OptimizerHooks:
             setattr(main, torch_compat.STEP_WAS_CALLED, True)
             self.unstopped = [each for each in self.unstopped if each.optimizer is not main]
             return skip.result
+        except Exception as error:
+            if stepping.closure_error or not self._listener.survives_update(main, error):
+                raise
+            closure = _closure_in(args, kwargs)
+            return closure() if closure and not stepping.evaluations else None  # the loop counts on its result
         finally:
             del self._stepping[id(main)]
             self._latest = None
@@ -180,8 +189,12 @@ class OptimizerHooks:
 
             def checked_closure(*closure_args: Any, **closure_kwargs: Any) -> Any:
                 prefix_watch.close()
-                result = closure(*closure_args, **closure_kwargs)
-                self._gradients_are_ready(stepping, result)
+                try:
+                    result = closure(*closure_args, **closure_kwargs)
+                    self._gradients_are_ready(stepping, result)
+                except Exception as error:
+                    stepping.closure_error = error
+                    raise
                 stepping.evaluations += 1
                 return result
 
@@ -210,6 +223,7 @@ def _keep_out_of_compiled_code(listener: type) -> None:
     """A step under manual optimization reaches the engine only through these."""
     dynamo.pass_through(__package__)
     dynamo.exclude(listener, "record_loss", "before_update", "note_early_write", "begin_update", "after_update")
+    dynamo.exclude(listener, "survives_update")
     dynamo.exclude(OptimizerHooks, "before_backward", "before_clipping", "_end_prefix", "_gradients_are_ready")
     dynamo.exclude(PrefixWatch, "begin")
     dynamo.exclude(UpdatePrefix, "undo")

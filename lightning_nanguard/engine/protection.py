@@ -32,6 +32,7 @@ from lightning_nanguard.engine.sample_keeper import SampleKeeper
 from lightning_nanguard.engine.scaler_skips import ScalerSkips
 from lightning_nanguard.engine.snapshot_schedule import Due, snapshots_are_cheap
 from lightning_nanguard.engine.step_exceptions import StepExceptions
+from lightning_nanguard.engine.update_exceptions import UpdateExceptions
 from lightning_nanguard.formats.callback_state import GuardMemory
 from lightning_nanguard.recovery import evacuation
 from lightning_nanguard.reporting.account import Account
@@ -69,6 +70,7 @@ class Protection:
         self.handler = FaultHandler(fit, guard, inquiry, self.restorer, samples)
         self.evaluator = Evaluator(fit, EvaluationFaults(fit, guard, inquiry, self.handler, samples))
         self.exceptions = StepExceptions(fit, guard, inquiry, self.handler)
+        self.update_exceptions = UpdateExceptions(fit, guard, inquiry, self.handler)
         self.hook_exceptions = HookExceptions(fit, guard, inquiry)
         self._scaler_skips = ScalerSkips(fit, guard, inquiry)
         self._step = _Step()
@@ -165,7 +167,8 @@ class Protection:
 
     def find_fault(self, check: Check) -> Sighting | None:
         """A collective if the check is suspect."""
-        fault = self.parts.detector.find(check) or self._scaler_skips.find_fault(check)
+        fault = self.update_exceptions.find_fault(check.health)
+        fault = fault or self.parts.detector.find(check) or self._scaler_skips.find_fault(check)
         if fault is None:
             return None
         return self._sighting(fault, check.health, check.writes.guilty_hook() if fault.phase.is_between_steps else None)
@@ -251,13 +254,20 @@ class Protection:
     def leave_validation(self) -> None:
         self._validation.close()
 
-    def interrupt(self) -> None:
-        """Other callbacks may save a checkpoint now, so it must not be of a poisoned state."""
+    def interrupt(self, unhandled: Sighting | None) -> None:
+        """Other callbacks may save a checkpoint now, so it must not be of a poisoned state.
+
+        Args:
+            unhandled: What a check has found in the step that the exception has ended.
+        """
         if error := evacuation.lost_by(self._fit.loop.device):
             self.parts.aftermath.forget()
             report_lost_device(self._fit, self.parts, self.handler, error)
             return
         self.parts.aftermath.hide()
+        if unhandled and self.parts.is_passive:  # the bad values have gone on to code that refuses them
+            with self._fit.errors.suppress_and_warn("a report"):
+                self.handler.report_cut_short(unhandled)
         if self._fit.progress.state is RunStatus.RUNNING and not self.parts.is_passive:
             with self._fit.errors.suppress_and_warn("restoring the state after an exception"):
                 self.restorer.clean_up_alone()

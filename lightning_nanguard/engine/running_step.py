@@ -123,6 +123,15 @@ class RunningStep:
         self._fit.observer.on_update_end()
         self._machine.move(Event.END_UPDATE)
 
+    def survives_update(self, optimizer: Optimizer, error: Exception) -> bool:
+        protection = self._protection
+        return bool(protection and protection.update_exceptions.survives(optimizer, error, self._machine.is_faulted))
+
+    def survives_optimizer_hook(self, optimizer: Any, error: Exception) -> bool:
+        """The loop cannot go on unless the hook has run its closure."""
+        main = self._fit.model.optimizers.outer(self._fit.model.topology.unwrap(optimizer))
+        return main is not None and self._ran_backward and self.survives_update(main, error)
+
     def remove_hooks(self) -> None:
         if self._hooks:
             self._hooks.remove()

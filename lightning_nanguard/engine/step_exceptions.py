@@ -70,7 +70,7 @@ class StepExceptions:
                 self._fit.checker.add_loss(record.position.step, loss)
                 loss.backward()
                 return True
-        self._handler.give_up(error, record)
+        self._handler.give_up(error, _fault_of(record))
 
     def _attempt(self, training_step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         record = self._guard.steps.current
@@ -106,9 +106,9 @@ class StepExceptions:
         return not fit.loop.capabilities.is_sharded and bool(fit.scanner.allowlist.damaged(fit.model.weights))
 
     def _by_replay(self, error: Exception, record: StepRecord) -> Provocation | None:
-        fault = Fault.at(record.position, Symptom.EXCEPTION, Phase.FORWARD, raised=record.raised)
+        sighting = Sighting(_fault_of(record))
         with signals_held(plain_interrupt()) as signals:
-            return self._guard.diagnoser.provocation_of(self._inquiry.context(Sighting(fault), signals), error)
+            return self._guard.diagnoser.provocation_of(self._inquiry.context(sighting, signals), error)
 
     def _go_on(self, error: Exception, step: Callable[..., Any], args: tuple[Any, ...], has_issued_none: bool) -> Any:
         """Give the loop, and the other ranks, what they expect of a step. Its update will be skipped."""
@@ -132,7 +132,7 @@ class StepExceptions:
             nobody_waits = is_automatic and has_issued_none and self._steps_have_collectives is False
             if self.raised_on_all_ranks or nobody_waits:
                 return self._empty_loss() if is_automatic else None
-        self._handler.give_up(error, self._guard.steps.current)
+        self._handler.give_up(error, _fault_of(self._guard.steps.current))
 
     def _empty_loss(self) -> Tensor:
         """NaN, with a gradient of 0 for every parameter: DDP and a scaler both wait for those."""
@@ -144,6 +144,10 @@ class StepExceptions:
         for parameter in used:
             loss = loss + 0 * parameter.sum().real.to(loss)
         return loss
+
+
+def _fault_of(record: StepRecord) -> Fault:
+    return Fault.at(record.position, Symptom.EXCEPTION, Phase.FORWARD, raised=record.raised)
 
 
 def _harmless(tensor: Tensor) -> Tensor:

@@ -57,6 +57,7 @@ class TrainingHooks:
             },
             module={name: partial(hooks.of_module, name) for name in _BETWEEN_STEPS}
             | {name: partial(self._inside_step, name) for name in overridden}
+            | ({"optimizer_step": self._optimizer_step} if is_users(self._module.optimizer_step) else {})
             | {
                 "on_train_batch_start": self._ask_module_to_start,
                 "on_train_batch_end": self._end_modules_batch,
@@ -109,6 +110,14 @@ class TrainingHooks:
             return proceed(*args)
         except Exception as error:
             if not self._engine.survives(name, partial(proceed, *args), error):
+                raise
+            return None
+
+    def _optimizer_step(self, proceed: Proceed, epoch: int, batch_idx: int, optimizer: Any, *rest: Any) -> Any:
+        try:
+            return proceed(epoch, batch_idx, optimizer, *rest)
+        except Exception as error:
+            if not (self._engine.step and self._engine.step.survives_optimizer_hook(optimizer, error)):
                 raise
             return None
 

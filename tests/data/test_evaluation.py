@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from sklearn.metrics import mean_absolute_error
 from torch.utils.data import DataLoader, default_collate
-from torchmetrics import MaxMetric, MeanSquaredError
+from torchmetrics import MaxMetric, MeanSquaredError, MeanSquaredLogError
 
 from lightning_nanguard import NaNGuard, NaNGuardError, replay
 from tests import kit
@@ -324,3 +324,41 @@ def test_a_healthy_test_says_and_logs_nothing(console):
     kit.trainer(NaNGuard(), logger=logger).test(Logs(), DataLoader(rows(), 8))
     assert not console()
     assert set(logger.values) == {"test_loss", "epoch"}
+
+
+class OnlyUpdatesMetric(Logs):
+    """No loss shows the bad batches. The logarithm makes a NaN inside the metric, out of finite values."""
+
+    def __init__(self):
+        super().__init__()
+        self.error, self.worst = MeanSquaredLogError(), MaxMetric()
+
+    def scores(self, batch):
+        return self(batch["x"]).sigmoid() + 2 * (batch["gate"] - 1)
+
+    def test_step(self, batch):
+        self.measure(self.scores(batch))
+
+    def measure(self, scores):
+        self.error.update(scores, torch.ones_like(scores))
+        self.worst.update(scores.nan_to_num())
+        self.log_dict({"error": self.error, "worst": self.worst})
+
+
+class UpdatesMetricInHook(OnlyUpdatesMetric):
+    def test_step(self, batch):
+        return {"scores": self.scores(batch)}
+
+    def on_test_batch_end(self, outputs, *_):
+        self.measure(outputs["scores"])
+
+
+@pytest.mark.parametrize(("model", "kind"), [(OnlyUpdatesMetric, "loss"), (UpdatesMetricInHook, "input")])
+def test_a_metric_that_is_nan_already_hides_no_later_bad_batch(model, kind):
+    guard, bad = NaNGuard(), [5, 18, 41]
+    results = [kit.trainer(*callbacks).test(model(), DataLoader(rows(56, bad, kind), 8)) for callbacks in ([guard], [])]
+    torch.testing.assert_close(*results, equal_nan=True, rtol=0, atol=0)
+    assert not kit.all_finite(results[0][0]["error"])
+    assert [(i.symptom, i.action, i.sample_indices) for i in guard.incidents] == [
+        ("metric", "report", (i,)) for i in bad
+    ]

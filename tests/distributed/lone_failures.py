@@ -1,4 +1,4 @@
-"""Scenarios in which the guard's own work fails on rank 1 alone, while rank 0 goes on to a collective."""
+"""Scenarios in which something fails on rank 1 alone, while rank 0 goes on to a collective."""
 
 import warnings
 from unittest import mock
@@ -10,6 +10,7 @@ from lightning_nanguard import NaNGuard
 from lightning_nanguard.core.world import RankFailed, World
 from lightning_nanguard.recovery.remedies.gradients import ClearStaleGradients
 from tests import kit
+from tests.data.test_update_exceptions import Whitening, normalised
 from tests.distributed import runs
 
 
@@ -55,3 +56,15 @@ def in_nested_work():
     with pytest.raises(MemoryError if world.rank else RankFailed, match="only rank 1"):
         world.together(work)
     return [*reached, world.together(lambda: world.all_gather_object(world.rank))]
+
+
+def in_the_optimizer():
+    """Only rank 1's optimizer meets a NaN, as one may that keeps a state of its own on each rank."""
+
+    def decompose(state, gradient):
+        is_bad = dist.get_rank() == 1 and model.trainer.fit_loop.total_batch_idx == 6
+        normalised(state, gradient * (not is_bad))
+
+    model = runs.Net(optimizer=lambda parameters: Whitening(parameters, decompose))
+    state = runs.digest(runs.fit(model, guard := NaNGuard()))
+    return {"incidents": kit.brief(guard), "state": state}

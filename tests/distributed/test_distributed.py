@@ -62,6 +62,7 @@ OTHERS = [
     "failing_logger_on_rank_1",
     "distributed.lone_failures.in_choosing_a_remedy",
     "distributed.lone_failures.in_nested_work",
+    "distributed.lone_failures.in_the_optimizer",
     "distributed.unusual.collectives_in_a_replay",
     "distributed.unusual.broadcast_for_a_bad_input",
     *OWN_STATE,
@@ -262,3 +263,7 @@ def test_work_with_collectives_that_fails_on_one_rank_is_given_up_by_all(ddp):
     result = alike(ddp("distributed.lone_failures.in_choosing_a_remedy"))
     assert (result["actions"], result["warned"]) == (["skip"] * 4, True)
     assert ddp("distributed.lone_failures.in_nested_work") == [[[0, 1], [0, 1]]] * 2
+
+
+def test_an_exception_in_the_optimizer_of_one_rank_is_rolled_back_by_all(ddp):
+    assert alike(ddp("distributed.lone_failures.in_the_optimizer"))["incidents"] == [[6, "optimizer", "rollback"]]
