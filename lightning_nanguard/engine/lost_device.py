@@ -17,13 +17,10 @@ from lightning_nanguard.recovery.snapshots import Snapshot
 
 _EXPLANATION = (
     "A kernel has failed, and this process can no longer use the device, so nothing could be replayed. Kernels assert "
-    "on an index that is out of range (indexing, embedding, gather, scatter, the targets of a loss), and on a NaN in "
-    "binary_cross_entropy or multinomial."
+    "on an index that is out of range (indexing, embedding, gather, scatter, the targets of a loss), such as one that "
+    "was computed from a NaN."
 )
-_ADVICE = (
-    "run again with CUDA_LAUNCH_BLOCKING=1, so that the traceback names the line; prefer "
-    "binary_cross_entropy_with_logits, which lets a NaN through to the guard"
-)
+_ADVICE = "run again with CUDA_LAUNCH_BLOCKING=1, so that the traceback names the line"
 
 
 def report_lost_device(fit: Fit, guard: GuardParts, handler: FaultHandler, error: Exception) -> None:

@@ -36,7 +36,7 @@ from lightning_nanguard.engine.update_exceptions import UpdateExceptions
 from lightning_nanguard.formats.callback_state import GuardMemory
 from lightning_nanguard.recovery import evacuation
 from lightning_nanguard.reporting.account import Account
-from lightning_nanguard.utils import torch_compat
+from lightning_nanguard.utils import checked_kernels, torch_compat
 from lightning_nanguard.utils.rng import RNGState
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
@@ -76,6 +76,7 @@ class Protection:
         self._step = _Step()
         self._moments_may_overflow = False
         self._validation = ExitStack()
+        self._training = ExitStack()
 
     @property
     def wants_full_check(self) -> bool:
@@ -98,6 +99,7 @@ class Protection:
         """The state that training begins with has been checked."""
         fit = self._fit
         self._samples.write()
+        checked_kernels.install(fit.loop.device, self._training)
         if not self.parts.is_passive:  # shards differ in size, and all ranks must take the same snapshots
             self.parts.schedule.start(fit.loop.position().step, fit.world.on_all_ranks(snapshots_are_cheap(fit.model)))
 
@@ -121,7 +123,7 @@ class Protection:
         before = fit.tracker.save(with_large=begins_window)
         guard.steps.append(StepRecord(position, before, fit.loop.save_logged(), delivery=fit.loop.take_delivery()))
         if begins_window and guard.schedule.due is not Due.NO:
-            guard.schedule.begin_step(before, position.step)
+            guard.schedule.begin_step(before, position.step, fit.checker.fetch)
         self._step = _Step()
         if guard.saves.time_is_up:
             fit.checker.raise_flag(SyncedFlags.SAVE_DUE)
@@ -284,6 +286,7 @@ class Protection:
             fit.reporter.say("NaNGuard: a checkpoint was not written, because the model holds non-finite values.")
 
     def close(self) -> None:
+        self._training.close()
         self.evaluator.end(alone=True)
         self._step.update.close()
         self._validation.close()

@@ -15,6 +15,10 @@ def on_host(value):
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu().clone(), value)
 
 
+def told(guard):
+    return [(incident.cause, incident.op, incident.action) for incident in guard.incidents]
+
+
 class Device:
     """`type` is torch's name for it. A subclass also has `rng_state()`, `counting_syncs()` and `peak_bytes(run)`."""
 
@@ -35,6 +39,9 @@ class Device:
     def scaler(self):
         return torch.amp.GradScaler(self.type, init_scale=256.0)
 
+    def switch_on_asserts(self):
+        """A real device always has them."""
+
 
 class Simulated(Device):
     """Making one registers the device with torch for good."""
@@ -50,6 +57,9 @@ class Simulated(Device):
 
     def rng_state(self):
         return torch.sim.get_rng_state()
+
+    def switch_on_asserts(self):
+        self.state.asserts = True
 
     @contextmanager
     def counting_syncs(self):

@@ -29,7 +29,8 @@ aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 _ASSERT = "CUDA error: device-side assert triggered\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1"
-_ASSERTING = ("index", "gather", "scatter", "embedding", "nll_loss", "binary_cross_entropy", "multinomial")
+_ASSERTING_ON_INDICES = ("index", "gather", "scatter", "embedding", "nll_loss")
+_ASSERTING = (*_ASSERTING_ON_INDICES, "binary_cross_entropy", "multinomial", "bernoulli", "poisson")
 _SYNCING = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2")
 _METADATA_ONLY = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_")
 

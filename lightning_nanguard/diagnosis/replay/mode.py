@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard.diagnosis.context import Deadline
-from lightning_nanguard.diagnosis.replay import device_asserts
 from lightning_nanguard.diagnosis.replay.constructors import subclasses_constructible
 from lightning_nanguard.diagnosis.tracing.call import Call
-from lightning_nanguard.utils import tensors, torch_compat, wrappers
+from lightning_nanguard.utils import device_asserts, tensors, torch_compat, wrappers
 from lightning_nanguard.utils.copy_on_write import CopyOnWrite, is_tensor_op, written_tensors
 
 

@@ -1,7 +1,7 @@
 """The operands that a GPU's kernels refuse with a device-side assert, after which the process can run nothing.
 
-A replay mixes samples and weights that never met in training. So it looks at such operands first, and raises what the
-CPU's kernel would have raised.
+Whoever looks at them first can raise what the CPU's kernel would have raised. A replay does so for all these ops, since
+it mixes samples and weights that never met in training.
 """
 
 from __future__ import annotations
@@ -42,6 +42,8 @@ def _rule_for(op: Any) -> tuple[list[str], Rule | None]:
         rule = _indices
     elif "embedding" in name and "indices" in tensors:
         rule = _embedding
+    elif name == "bernoulli" and types.get("p", "Tensor") == "Tensor":
+        rule = _bernoulli
     return list(types), rule
 
 
@@ -53,9 +55,11 @@ def _require_within(index: Tensor, size: int, may_be_negative: bool = False) -> 
             raise IndexError(f"index {value} is out of bounds for a dimension with size {size}")
 
 
-def _require(holds: Tensor, message: str) -> None:
-    if not bool(holds.all()):
-        raise RuntimeError(message)
+def _require(conditions: Mapping[str, Tensor]) -> None:
+    """Each is under the message that it raises. All take one host read."""
+    for message, holds in zip(conditions, torch.stack([each.all() for each in conditions.values()]).tolist()):
+        if not holds:
+            raise RuntimeError(message)
 
 
 def _index_along(arguments: Arguments, may_be_negative: bool) -> None:
@@ -77,7 +81,7 @@ def _embedding(arguments: Arguments) -> None:
     _require_within(arguments["indices"], len(arguments.get("weight", arguments.get("self"))))
     if (offsets := arguments.get("offsets")) is not None:
         _require_within(offsets, len(arguments["indices"]) + 1)
-        _require(offsets[1:] >= offsets[:-1], "offsets must not decrease")
+        _require({"offsets must not decrease": offsets[1:] >= offsets[:-1]})
 
 
 def _class_targets(arguments: Arguments) -> None:
@@ -89,33 +93,42 @@ def _class_targets(arguments: Arguments) -> None:
 
 
 def _binary_cross_entropy(arguments: Arguments) -> None:
-    for name in ("self", "target"):
-        _require_probabilities(arguments[name], name)
+    _require_probabilities(input=arguments["self"], target=arguments["target"])
 
 
 def _bernoulli(arguments: Arguments) -> None:
-    if isinstance(probabilities := arguments.get("p"), Tensor):
-        _require_probabilities(probabilities, "p")
+    _require_probabilities(p=arguments.get("p", arguments["self"]))
 
 
-def _require_probabilities(values: Tensor, name: str) -> None:
-    what = "input" if name == "self" else name
-    _require((values >= 0) & (values <= 1), f"all elements of {what} should be between 0 and 1")
+def _require_probabilities(**named: Tensor) -> None:
+    message = "all elements of {} should be between 0 and 1"
+    _require({message.format(name): (values >= 0) & (values <= 1) for name, values in named.items()})
 
 
 def _multinomial(arguments: Arguments) -> None:
     weights = arguments["self"]
-    _require(weights.isfinite() & (weights >= 0), "probability tensor contains either `inf`, `nan` or element < 0")
-    _require(weights.sum(-1) > 0, "invalid multinomial distribution (sum of probabilities <= 0)")
+    _require(
+        {
+            "probability tensor contains either `inf`, `nan` or element < 0": weights.isfinite() & (weights >= 0),
+            "invalid multinomial distribution (sum of probabilities <= 0)": weights.sum(-1) > 0,
+        }
+    )
+
+
+def _poisson(arguments: Arguments) -> None:
+    _require({"invalid Poisson rate, expected rate to be non-negative": arguments["self"] >= 0})
+
+
+def _assertion(arguments: Arguments) -> None:
+    _require({arguments.get("assert_msg", "assertion failed"): arguments["self"] != 0})
 
 
 _BY_NAME: dict[str, Rule] = {
-    "assert_async": lambda arguments: _require(arguments["self"] != 0, arguments.get("assert_msg", "assertion failed")),
-    "bernoulli": _bernoulli,
+    "assert_async": _assertion,
     "binary_cross_entropy": _binary_cross_entropy,
     "multi_margin_loss": _class_targets,
     "multinomial": _multinomial,
     "nll_loss2d_forward": _class_targets,
     "nll_loss_forward": _class_targets,
-    "poisson": lambda arguments: _require(arguments["self"] >= 0, "invalid Poisson rate, expected rate >= 0"),
+    "poisson": _poisson,
 }
