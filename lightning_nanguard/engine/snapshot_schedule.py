@@ -13,6 +13,7 @@ from lightning_nanguard.core.state.tracker import StateTracker
 from lightning_nanguard.core.trend import Trend
 from lightning_nanguard.core.world import World
 from lightning_nanguard.recovery import contents
+from lightning_nanguard.recovery.constants import Fetch
 from lightning_nanguard.recovery.policy import RecoveryPolicy
 from lightning_nanguard.recovery.snapshots import Snapshots
 
@@ -77,10 +78,10 @@ class SnapshotSchedule:
             has_waited = self._policy.progress >= self._next and not self._trend.episode
             self.due = Due.INTERVAL if has_waited or not self._snapshots.kept else Due.NO
 
-    def begin_step(self, before: SavedState, step: int) -> None:
+    def begin_step(self, before: SavedState, step: int, fetch: Fetch) -> None:
         """The first of a window, with a snapshot due. A collective."""
         if self.due is Due.INTERVAL and self._trend.onset is None:
-            self._snapshots.start_early(partial(self._capture, before), step)
+            self._snapshots.start_early(partial(self._capture, before), step, fetch)
 
     def take_if_calm(self, before: SavedState, step: int, is_high: bool) -> bool:
         """Keep the state from before `step`, unless the run may be diverging."""

@@ -37,8 +37,9 @@ class ShareAgreement:
             if key not in self._unequal and tensors.is_dense(value) and value.numel() > 1
         }
         numbers = dict(zip(offered, norms.each_norm(list(offered.values()), self._world.device).tolist()))
-        without_norm = {key: offered[key] for key, norm in numbers.items() if not 0 < norm < math.inf}
-        numbers |= checksums(without_norm, self._world.device)
+        if without_norm := [key for key, norm in numbers.items() if not 0 < norm < math.inf]:
+            sums = torch.stack([checksum(offered[key], self._world.device) for key in without_norm])
+            numbers.update(zip(without_norm, sums.tolist()))
         return {key: (Share(0, value.shape, value.dtype), numbers[key]) for key, value in offered.items()}
 
     def agree(self, marks: Marks | None) -> dict[str, Share] | None:
@@ -59,14 +60,11 @@ class ShareAgreement:
         return shares
 
 
-def checksums(values: Mapping[str, Tensor], device: torch.device) -> dict[str, int]:
-    """The wrapping sum of each tensor's bits, in a host read. Version counters would miss an edit through `.data`."""
-    sums = []
-    for value in values.values():
-        bits = value.detach().contiguous().view(-1).view(torch.uint8)
-        width = next(width for width in (8, 4, 2, 1) if not (len(bits) % width or bits.storage_offset() % width))
-        sums.append(bits.view(_INTEGERS[width]).sum(dtype=_INTEGERS[width]).to(device, torch.int64))
-    return dict(zip(values, torch.stack(sums).tolist())) if sums else {}
+def checksum(value: Tensor, device: torch.device) -> Tensor:
+    """The wrapping sum of the tensor's bits, as a scalar on `device`."""
+    bits = value.detach().contiguous().view(-1).view(torch.uint8)
+    width = next(width for width in (8, 4, 2, 1) if not (len(bits) % width or bits.storage_offset() % width))
+    return bits.view(_INTEGERS[width]).sum(dtype=_INTEGERS[width]).to(device, torch.int64, non_blocking=value.is_cpu)
 
 
 def _digest(marks: Marks) -> bytes:

@@ -6,23 +6,22 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from lightning_nanguard.core.world import World
 from lightning_nanguard.recovery import storage, transfers
+from lightning_nanguard.recovery.constants import Comparison, Constants, Fetch
 from lightning_nanguard.recovery.contents import Capture, Contents
-from lightning_nanguard.recovery.shares import ShareAgreement, checksums
+from lightning_nanguard.recovery.shares import ShareAgreement
 from lightning_nanguard.recovery.snapshot_values import Share, SnapshotValues
-from lightning_nanguard.recovery.storage import DiskStore, MemoryStore
+from lightning_nanguard.recovery.storage import DiskStore, MemoryStore, Store
 from lightning_nanguard.utils import files
 from lightning_nanguard.utils.errors import ErrorLog, brief
 from lightning_nanguard.utils.signals import signals_held
-
-Store = MemoryStore | DiskStore
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +46,26 @@ class _Pending:
 
     Attributes:
         own: The live tensors that this rank is to copy. None if any rank could not find its state.
+        comparison: Of those among them that the stage's constants hold.
     """
 
     step: int
     captured: Capture | None = None
     shares: Mapping[str, Share] | None = None
     own: dict[str, Tensor] | None = None
+    comparison: Comparison = field(default_factory=lambda: Comparison([], None))
     stores: tuple[Store, ...] = ()
     failure: Exception | None = None
+
+    @property
+    def maybe_constant(self) -> dict[str, Tensor]:
+        assert self.captured is not None and self.own is not None
+        return {key: self.own[key] for key in self.captured.maybe_constant if key in self.own}
+
+    def without(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        assert self.own is not None
+        left_out = set(keys)
+        return {key: value for key, value in self.own.items() if key not in left_out}
 
 
 class Snapshots:
@@ -77,8 +88,7 @@ class Snapshots:
         parent = folder.removeprefix("file://") if files.is_local(folder) else tempfile.gettempdir()
         self._folder = os.path.join(parent, f"snapshots-{uuid.uuid4().hex[:8]}")
         self._spare: list[MemoryStore] = []
-        self._constants: Store | None = None
-        self._checksums: dict[str, int] = {}
+        self._constants: Constants | None = None
         self._on_disk = False
         self._agreement = ShareAgreement(world)
         self._stream = transfers.CopyStream(world.device) if transfers.can_queue(world.device) else None
@@ -87,19 +97,22 @@ class Snapshots:
         self._host_seconds = 0.0
         self._seconds_so_far = 0.0
 
-    def start_early(self, capture: Callable[[], Capture], step: int) -> None:
-        """Begin the copies for a `take` of this step, so that they run beside its forward and backward. A collective.
+    def start_early(self, capture: Callable[[], Capture], step: int, fetch: Fetch) -> None:
+        """Prepare a `take` of this step, which then needs no host read of its own. A collective.
 
-        The state is not verified yet, so it replaces no snapshot, and needs the memory for one more.
+        Where copies can be queued, they begin now, and run beside forward and backward. The state is not verified
+        yet, so it replaces no snapshot, and needs the memory for one more.
         """
-        if self._stream is None:
-            return
         self.cancel_early()
         with signals_held(), self._timed():
             pending = self._pending = self._plan(capture, step)
+            pending.comparison.ride_on(fetch)
+            if self._stream is None or self._constants is None or pending.own is None:
+                return
             with suppress(Exception):  # `take` tries again
-                if pending.own is not None and self._constants is not None and self._has_room_for(pending.own):
-                    pending.stores = self._write(pending)
+                changing = pending.without(pending.comparison.keys)
+                if self._has_room_for(changing):
+                    pending.stores = self._write(changing), self._constants.store
 
     def cancel_early(self) -> None:
         if self._pending is not None:
@@ -164,9 +177,8 @@ class Snapshots:
         for snapshot in list(self.kept):
             self._drop(snapshot)
         if self._constants is not None:
-            self._constants.discard()
+            self._constants.store.discard()
         self._constants = None
-        self._checksums = {}
 
     def _next_evicted(self, pin: int | None) -> Snapshot | None:
         if len(self.kept) < self._depth:
@@ -204,16 +216,23 @@ class Snapshots:
             pending.captured = captured
             pending.shares = shares
             pending.own = {key: value for key, value in captured.values.items() if key not in others}
+            with suppress(Exception):  # then this snapshot stores them all
+                if self._constants is not None:
+                    pending.comparison = self._constants.compare(pending.maybe_constant)
         return pending
 
     def _completed(self, pending: _Pending, progress: int, evicted: Snapshot | None) -> Snapshot:
         if pending.captured is None:
             return Snapshot(pending.step, progress)
         try:
+            constants, unchanged = self._constants_for(pending)
+            if pending.stores and unchanged != set(pending.comparison.keys):  # the early copy has left one out
+                self._release(pending.stores)
+                pending.stores = ()
             if not pending.stores:
                 if evicted and not self._on_disk:  # its memory is needed
                     self._drop(evicted)
-                pending.stores = self._write(pending)
+                pending.stores = self._write(pending.without(unchanged)), constants.store
         except Exception as error:
             pending.failure = error
             return Snapshot(pending.step, progress)
@@ -225,22 +244,21 @@ class Snapshots:
     def _has_room_for(self, values: dict[str, Tensor]) -> bool:
         if self._on_disk or self._spare:
             return not self._on_disk
-        changing = {key: value for key, value in values.items() if key not in self._checksums}
-        return storage.fits_in_memory(MemoryStore().bytes_for(changing), self._world.ranks_on_host)
+        return storage.fits_in_memory(MemoryStore().bytes_for(values), self._world.ranks_on_host)
 
-    def _write(self, pending: _Pending) -> tuple[Store, ...]:
-        """Tensors that no optimizer moves are stored once a stage, and again only by the snapshots they differ in."""
-        assert pending.captured is not None and pending.own is not None
-        values = pending.own
-        constant = {key: values[key] for key in pending.captured.maybe_constant if key in values}
-        sums = checksums(constant, self._world.device)
+    def _constants_for(self, pending: _Pending) -> tuple[Constants, set[str]]:
+        """With the keys that the snapshot need not store itself. The first of a stage makes them."""
         if self._constants is None:
-            self._constants = self._stored(constant, MemoryStore(), copies=1)
-            self._checksums = sums
-        unchanged = {key for key, checksum in sums.items() if self._checksums.get(key) == checksum}
-        own = {key: value for key, value in values.items() if key not in unchanged}
+            values = pending.maybe_constant
+            self._constants = Constants(self._stored(values, MemoryStore(), copies=1), values, self._world.device)
+            return self._constants, set(values)
+        unchanged = pending.comparison.unchanged()
+        self._constants.keep_only(unchanged)
+        return self._constants, unchanged
+
+    def _write(self, values: dict[str, Tensor]) -> Store:
         store = self._spare.pop() if self._spare else MemoryStore()
-        return self._stored(own, store, copies=self._depth - len(self.kept)), self._constants
+        return self._stored(values, store, copies=self._depth - len(self.kept))
 
     def _stored(self, values: dict[str, Tensor], memory: MemoryStore, copies: int) -> Store:
         """In `memory`, if this many more copies fit there."""

@@ -126,6 +126,9 @@ class DiskStore:
             os.rmdir(os.path.dirname(self.path))
 
 
+Store = MemoryStore | DiskStore
+
+
 def _layout_of(values: Mapping[str, Tensor]) -> list[Any]:
     return [(name, value.shape, value.dtype, value.layout, value.device) for name, value in values.items()]
 

@@ -44,7 +44,7 @@ def syncs(device, model, *callbacks, **options):
         pytest.param(partial(Net, kit.sgd), {"precision": "16-mixed"}, 0, id="scaler"),
         pytest.param(partial(Net, partial(kit.adam, fused=True)), {"precision": "16-mixed"}, 8, id="fused-scaler"),
         pytest.param(Net, {}, 8, id="state-on-the-host"),
-        pytest.param(with_frozen_layer, {}, 8 + 2, id="frozen-layer-is-compared-at-each-snapshot"),
+        pytest.param(with_frozen_layer, {}, 8, id="frozen-layer"),
     ],
 )
 def test_one_sync_per_update_and_none_beyond_the_scalers_own(device, make, options, extra):

@@ -7,6 +7,7 @@ from lightning_nanguard import NaNGuard
 from lightning_nanguard.recovery import storage, transfers
 from tests import kit
 from tests.helpers.devices import on_host
+from tests.helpers.models import with_frozen_layer
 from tests.kit import At, Net, data
 
 
@@ -47,6 +48,25 @@ def test_the_copies_run_beside_forward_and_end_before_the_update(simulated, slab
 def test_an_early_copy_of_a_bad_state_replaces_no_snapshot(simulated, slabs):
     beside, restored = run(simulated, damaged_at=[5])
     assert (beside[:2], restored) == ([3, 6], 3)
+
+
+@pytest.mark.parametrize("copies", ["queued", "blocking"])
+def test_a_frozen_layer_that_begins_to_move_is_rolled_back(simulated, request, copies):
+    def run(batches, *callbacks):
+        def move(trainer, module):
+            if trainer.global_step > 3:
+                module.frozen.weight.data.add_(module.head.bias)
+
+        return on_host(kit.state(simulated.fit(with_frozen_layer(), batches, At(range(9), move), *callbacks)))
+
+    if copies == "queued":
+        request.getfixturevalue("slabs")
+    guard = NaNGuard(snapshot_every_n_steps=3, diagnosis_seconds=0)
+    guarded = run(data(9), guard, At([7], kit.poison))
+    assert [each.restored_step for each in guard.incidents] == [6]
+    kit.assert_same(guarded["weights"]["head.bias"], run(data(6))["weights"]["head.bias"])
+    moved_once_more = run(data(6))["weights"]["frozen.weight"] + guarded["weights"]["head.bias"]
+    kit.assert_same(guarded["weights"]["frozen.weight"], moved_once_more)
 
 
 def test_without_memory_for_one_more_snapshot_the_copies_wait_for_the_check(simulated, slabs, monkeypatch):

@@ -66,7 +66,7 @@ def reads(monkeypatch, model, *callbacks, **options):
         (lambda: Net(kit.sgd), {"precision": "16-mixed"}, 0),
         (lambda: Manual("lightning"), {}, 480),
         (lambda: Manual("raw scaler"), {}, 0),
-        (with_frozen_layer, {}, 240 + 25),  # each snapshot looks whether the frozen layer has changed
+        (with_frozen_layer, {}, 240),
     ],
 )
 def test_one_read_per_update_and_none_beyond_the_scalers_own(make, options, extra, monkeypatch):
