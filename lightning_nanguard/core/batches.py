@@ -40,16 +40,8 @@ _MAX_ARRAY_BYTES = 2**28  # So is a larger array.
 
 def flatten_with_paths(value: Any, max_depth: int = MAX_DEPTH) -> list[tuple[str, Any]]:
     """Every leaf, with its dotted path."""
-    leaves = []
-
-    def visit(value: Any, path: str, level: _Level) -> None:
-        items, below = level.enter(value)
-        if items is None:
-            leaves.append((path, value))
-        for key, child in items or ():
-            visit(child, joined(path, key), below)
-
-    visit(value, "", _Level(max_depth))
+    leaves: list[tuple[str, Any]] = []
+    _collect(leaves, value, "", _Level(max_depth))
     return leaves
 
 
@@ -114,18 +106,7 @@ def field_at(batch: Any, path: str) -> Any:
 
 def with_field(batch: Any, path: str, value: Any) -> Any:
     """A copy of the containers, with `value` at a dotted path. Raises KeyError."""
-
-    def put(holder: Any, path: str) -> Any:
-        if not path:
-            was_labelled = isinstance(holder, Tensor) and tensors.plain(holder) is not holder
-            return tensors.labelled_like(value, holder) if was_labelled and type(value) is Tensor else value
-        items = children(holder) or []
-        position, rest = _step(items, path)
-        key, child = items[position]
-        items[position] = key, put(child, rest)
-        return rebuild(holder, items)
-
-    return put(copy_containers(batch), path)
+    return _put(value, copy_containers(batch), path)
 
 
 def joined(path: str, key: Any) -> str:
@@ -155,32 +136,65 @@ class _Level:
         return children(value), _Level(self.remaining - 1, seen)
 
 
+# The walks recurse by name. A nested function that calls itself is a reference cycle, and would keep the tensors in
+# its closure on the device until the garbage collector runs.
+
+
+def _collect(leaves: list[tuple[str, Any]], value: Any, path: str, level: _Level) -> None:
+    items, below = level.enter(value)
+    if items is None:
+        leaves.append((path, value))
+    for key, child in items or ():
+        _collect(leaves, child, joined(path, key), below)
+
+
+def _put(value: Any, holder: Any, path: str) -> Any:
+    if not path:
+        was_labelled = isinstance(holder, Tensor) and tensors.plain(holder) is not holder
+        return tensors.labelled_like(value, holder) if was_labelled and type(value) is Tensor else value
+    items = children(holder) or []
+    position, rest = _step(items, path)
+    key, child = items[position]
+    items[position] = key, _put(value, child, rest)
+    return rebuild(holder, items)
+
+
 def _map_leaves(
     value: Any, is_wanted: Callable[[Any], bool], function: Callable[[str, Any], Any], objects: bool = True
 ) -> Any:
-    kept = ATOMS - {float} if is_wanted(math.nan) else ATOMS
-    calls = 0
+    return _LeafMapper(is_wanted, function, objects).visit(value, "", _Level(MAX_DEPTH))
 
-    def visit(value: Any, path: str, level: _Level) -> Any:
-        nonlocal calls
-        if is_wanted(value):
-            calls += 1
-            result = function(path, value)
+
+class _LeafMapper:
+    """One walk that copies the containers, with `function(dotted path, leaf)` in place of each wanted leaf."""
+
+    def __init__(self, is_wanted: Callable[[Any], bool], function: Callable[[str, Any], Any], objects: bool) -> None:
+        self._is_wanted = is_wanted
+        self._function = function
+        self._objects = objects
+        self._kept = ATOMS - {float} if is_wanted(math.nan) else ATOMS
+        self._calls = 0
+
+    def visit(self, value: Any, path: str, level: _Level) -> Any:
+        if self._is_wanted(value):
+            self._calls += 1
+            result = self._function(path, value)
             if result is not value and type(result) is type(value) and isinstance(value, Tensor):
                 vars(result).update(vars(value) | vars(result))  # an op keeps a tensor's class, and not its attributes
             return result
         is_container = isinstance(value, _CONTAINERS)
-        if not is_container and not objects:
+        if not is_container and not self._objects:
             return value
         items, below = level.enter(value)
         if items is None:
             return value
-        calls_before = calls
-        mapped = [(key, item if type(item) in kept else visit(item, joined(path, key), below)) for key, item in items]
+        calls_before = self._calls
+        mapped = [
+            (key, item if type(item) in self._kept else self.visit(item, joined(path, key), below))
+            for key, item in items
+        ]
         # An object with no such leaf is a tokenizer or a config that rides along.
-        return rebuild(value, mapped) if is_container or calls > calls_before else value
-
-    return visit(value, "", _Level(MAX_DEPTH))
+        return rebuild(value, mapped) if is_container or self._calls > calls_before else value
 
 
 def _step(items: Items, path: str) -> tuple[int, str]:

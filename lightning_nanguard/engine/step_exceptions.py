@@ -73,15 +73,15 @@ class StepExceptions:
         self._handler.give_up(error, _fault_of(record))
 
     def _attempt(self, training_step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        record = self._guard.steps.current
+        steps = self._guard.steps  # not the record: an error that it keeps has this frame in its traceback
         iterators = self._fit.tracker.inventory.iterators
         issued = torch_compat.collectives_issued() if self._fit.world.size > 1 else None
         try:
-            with record.draws.recording(iterators, self._fit.loop.device) if iterators else nullcontext():
+            with steps.current.draws.recording(iterators, self._fit.loop.device) if iterators else nullcontext():
                 output = training_step(*args, **kwargs)
         except Exception as error:
             has_issued_none = issued is not None and issued == torch_compat.collectives_issued()
-            if not self._is_provoked(error, record):
+            if not self._is_provoked(error, steps.current):
                 raise
             return self._go_on(error, training_step, args, has_issued_none)
         if issued is not None:

@@ -7,6 +7,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 _log = logging.getLogger("lightning_nanguard.errors")
 
@@ -38,10 +39,18 @@ class ErrorLog:
             self.warn(task, f"{task} failed ({brief(error)}). Training goes on.")
 
 
+def ended_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The calls that it has ended, outermost first, with their lines.
+
+    The frame that has caught it is left out. Reading that one's variables would tie it to the error in a cycle.
+    """
+    return list(traceback.walk_tb(error.__traceback__))[1:]
+
+
 def release_frames(error: BaseException) -> None:
     """Drop the variables of the calls that it has ended, such as a step's activations."""
     traceback.clear_frames(error.__traceback__)
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    for frame, _ in ended_frames(error):
         frame.f_locals  # noqa: B018  before Python 3.11.8, a copy that `locals()` has made goes only when it is read
 
 

@@ -78,7 +78,35 @@ def test_an_update_is_replayed_within_two_model_sizes(device, options, op):
     plain = device.peak_bytes(partial(device.fit, Idle(128, **options), data(2)))
     guarded = device.peak_bytes(partial(device.fit, Idle(128, **options), data(5), guard))
     assert (guard.incidents[0].op, guard.incidents[0].place) == (op, "late")
-    assert guarded - plain <= 2.5 * size
+    assert guarded - plain <= 2.5 * size  # older weights and their gradients, and the work on one layer
+
+
+class Asserting(Net):
+    def loss(self, batch):
+        loss = super().loss(batch)
+        assert loss.isfinite()
+        return loss
+
+
+@pytest.mark.parametrize(
+    ("make", "faults"),
+    [(Idle, {}), (Net, {2: "gradient"}), (Asserting, {2: "loss"})],
+    ids=["update", "step", "exception"],
+)
+def test_a_diagnosis_gives_its_memory_back_without_the_garbage_collector(simulated, make, faults):
+    freed = []
+
+    def collect(*_):
+        held = simulated.state.bytes_held
+        gc.collect()
+        freed.append(held - simulated.state.bytes_held)
+
+    gc.disable()
+    try:
+        simulated.fit(make(), data(5, faults), guard := NaNGuard(), kit.At([1, 4], collect))
+    finally:
+        gc.enable()
+    assert guard.incidents[0].op and freed[1] == 0
 
 
 def test_a_mask_from_the_host_and_a_device_without_float64_change_no_diagnosis(simulated):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -30,7 +29,7 @@ from lightning_nanguard.diagnosis.tracing.provenance import Provenance
 from lightning_nanguard.diagnosis.tracing.sites import Site, Sites
 from lightning_nanguard.diagnosis.tracing.tracer import Tracer
 from lightning_nanguard.utils import norms, sharding, tensors
-from lightning_nanguard.utils.errors import release_frames
+from lightning_nanguard.utils.errors import ended_frames, release_frames
 from lightning_nanguard.utils.patches import Patch, patch_for_this_thread
 from lightning_nanguard.utils.rng import RNGState
 
@@ -174,8 +173,7 @@ class StepReplay:
         except Exception as error:
             if self._record.raised is None or type(error).__name__ != self._record.raised.class_name:
                 raise
-            frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-            self._raised_at = Sites(self._model, outermost=sys._getframe()).of_frames(frames)
+            self._raised_at = Sites(self._model, outermost=sys._getframe()).of_frames(reversed(ended_frames(error)))
             release_frames(error)
             raise Finished(FailedIn.EXCEPTION, self._last_non_finite(args[0])) from None
 

@@ -79,9 +79,16 @@ class TracedOp:
     magnitude: float | None = None
     parts: list[tuple[int, TracedOp | None]] = field(default_factory=list)
     dim: int = 0
+    _root: TracedOp | None = field(default=None, init=False)  # as a cycle, a root would keep its replay's tensors
 
-    def __post_init__(self) -> None:
-        self.root: TracedOp = self
+    @property
+    def root(self) -> TracedOp:
+        """The first op of its chain."""
+        return self._root or self
+
+    def descend_from(self, parent: TracedOp) -> None:
+        self.parent = parent
+        self._root = parent.root
 
     @property
     def size(self) -> int:

@@ -195,8 +195,8 @@ class Tracer:
                 for tensor in call.inputs
                 if tensor.numel()
             ]
-        parent = event.parent = _parent(event, ran, values)
-        event.root = parent.root
+        parent = _parent(event, ran, values)
+        event.descend_from(parent)
         event.deliberate = parent.deliberate and not event.nan
         if event.nan and not parent.nan and dense:
             event.mechanism = mechanisms.of_first_nan(call)
@@ -226,9 +226,10 @@ class Tracer:
         event = self._event("a custom kernel", tensor)
         event.site = writer.site
         event.node = writer.node
-        event.parent = self._shaped_like.get(writer.index)
-        event.root = event.parent.root if event.parent else event
-        event.mechanism = None if event.parent else mechanisms.UNSEEN
+        if parent := self._shaped_like.get(writer.index):
+            event.descend_from(parent)
+        else:
+            event.mechanism = mechanisms.UNSEEN
         return event
 
     def _event(self, op: str, tensor: Tensor) -> TracedOp:
