@@ -131,7 +131,7 @@ def capture(model: ModelIndex, before: SavedState, optimizer_state: Inventory) -
         scalers=scalers,
         forms={key: form for key, tensor in values.items() if (form := wrappers.Form.of(tensor))},
     )
-    values = {key: part for key, part in wrappers.named_parts(values).items() if not tensors.has_expired(part)}
+    values = wrappers.named_parts(values)
     unmoved = [key_of(Role.WEIGHT, name) for name in model.parameters if name not in model.trainable]
     unmoved += [each.key for each in contents.model.stored]
     constant = [key for key in _with_parts(unmoved, values) if _is_worth_comparing(values[key])]
@@ -141,16 +141,16 @@ def capture(model: ModelIndex, before: SavedState, optimizer_state: Inventory) -
 def saved_optimizer_state(contents: Contents, optimizer: Optimizer) -> dict[str, dict[str, Any]]:
     """By parameter name. Tensors appear as `StoredTensor`."""
     remembered: Mapping[int, Any] = {node.identity: node for node in contents.optimizers.containers.nodes}
-
-    def items(value: Any) -> Any:
-        node = remembered.get(id(value)) if isinstance(value, dict | list) else None
-        if node is None:
-            return value
-        members = list(map(items, node.members))
-        return dict(zip(node.keys, members)) if isinstance(value, dict) else members
-
-    state = items(state_of(optimizer)) if id(state_of(optimizer)) in remembered else {}
+    state = _as_remembered(state_of(optimizer), remembered) if id(state_of(optimizer)) in remembered else {}
     return {contents.model_index.name(key): entry for key, entry in state.items() if isinstance(entry, dict)}
+
+
+def _as_remembered(value: Any, nodes: Mapping[int, Any]) -> Any:
+    node = nodes.get(id(value)) if isinstance(value, dict | list) else None
+    if node is None:
+        return value
+    members = [_as_remembered(member, nodes) for member in node.members]
+    return dict(zip(node.keys, members)) if isinstance(value, dict) else members
 
 
 def _worth_keeping(inventory: Inventory, room: int) -> list[Found[Tensor]]:

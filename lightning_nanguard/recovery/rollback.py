@@ -75,7 +75,6 @@ class _ModelRollback:
             (Found(part, found.place), self.values.local.get(key))
             for found in now.tensors
             for key, part in wrappers.named_parts({key_of(found.place.role, found.place.path): found.value}).items()
-            if not tensors.has_expired(part)
         ]
         return [(found, saved) for found, saved in pairs if saved is not None and _fits(found.value, saved)]
 
@@ -165,7 +164,7 @@ def _holds_any(place: Place, paths: Collection[str]) -> bool:
 
 
 def _fits(target: Tensor, value: Tensor) -> bool:
-    return torch_compat.local(target).shape == value.shape
+    return torch_compat.local(target).shape == value.shape and not tensors.has_lost_memory(target)
 
 
 def _write_if_it_fits(target: Tensor, value: Tensor) -> None:

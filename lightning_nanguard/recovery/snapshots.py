@@ -22,6 +22,7 @@ from lightning_nanguard.recovery.storage import DiskStore, MemoryStore, Store
 from lightning_nanguard.utils import files
 from lightning_nanguard.utils.errors import ErrorLog, brief
 from lightning_nanguard.utils.signals import signals_held
+from lightning_nanguard.utils.tensors import has_lost_memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +64,10 @@ class _Pending:
         return {key: self.own[key] for key in self.captured.maybe_constant if key in self.own}
 
     def without(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """The others, as far as they can be read now."""
         assert self.own is not None
         left_out = set(keys)
-        return {key: value for key, value in self.own.items() if key not in left_out}
+        return {key: value for key, value in self.own.items() if key not in left_out and not has_lost_memory(value)}
 
 
 class Snapshots:

@@ -34,7 +34,7 @@ def partial_norms(values: list[Tensor], device: torch.device) -> Sequence[Tensor
     are_plain = set(map(type, values)) <= {Tensor, nn.Parameter}
     if are_plain and set(map(_form, values)) == {(torch.float32, torch.strided, False, device)}:
         with torch.no_grad():
-            if all(map(Tensor.data_ptr, values)):
+            if all(map(tensors.has_memory, values)):
                 return torch_compat.foreach_norm(values, None)
     return [total_norm(values, device)] if values else []
 

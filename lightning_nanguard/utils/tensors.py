@@ -25,7 +25,7 @@ def floats(tensor: Tensor) -> Tensor | None:
         return _floats_of_parts(tensor)
     if nn.parameter.is_lazy(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
-    if tensor.is_meta or has_expired(tensor):
+    if tensor.is_meta or has_lost_memory(tensor):
         return None
     tensor = tensor.detach()
     if tensor.is_sparse:
@@ -62,9 +62,14 @@ def is_ordinary(tensor: Tensor) -> bool:
     """Whether `floats` would give the tensor as it is. This is the quick test."""
     plain = type(tensor) in _PLAIN and tensor.dtype in _NATIVE and tensor.layout is torch.strided
     try:
-        return plain and not tensor.is_nested and tensor.data_ptr() != 0 and tensor.numel() > 0
+        return plain and not tensor.is_nested and has_memory(tensor)
     except RuntimeError:  # it has expired
         return False
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Of a plain tensor. An empty one has the address 0, and a view of a storage that was freed only its offset."""
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
 
 
 def has_expired(tensor: Tensor) -> bool:
@@ -76,6 +81,13 @@ def has_expired(tensor: Tensor) -> bool:
     except RuntimeError:
         return True
     return False
+
+
+def has_lost_memory(tensor: Tensor) -> bool:
+    """Whether it has expired, or its storage was emptied, as offloading does. To read it then crashes the process."""
+    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        return False
+    return has_expired(tensor) or (tensor.numel() > 0 and not has_memory(tensor))
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -1,11 +1,13 @@
-"""Tensors that are not what they seem: wrapper subclasses, and outputs of CUDA graphs that have expired."""
+"""Tensors that are not what they seem: wrapper subclasses, freed views, and expired outputs of CUDA graphs."""
 
 import pytest
 import torch
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from lightning_nanguard import NaNGuard
+from lightning_nanguard.integration.hooks import HookRelay
 from lightning_nanguard.utils.rng import RNGState
 from tests import kit
 from tests.kit import NAN, At, Net, data
@@ -107,6 +109,42 @@ def test_an_expired_output_is_passed_over_and_a_skip_gives_its_values_back():
     kit.fit(model, batches, guard)
     assert kit.brief(guard) == [(6, "forward", "skip")]
     assert model.seen == (batches[5]["y"] * 2).tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_view_whose_memory_was_freed_is_passed_over(dtype):
+    """As in a model that offloads some of its layers, and empties their storage meanwhile."""
+
+    class Offloading(Net):
+        def on_train_start(self):
+            flat = torch.ones(16, dtype=dtype)
+            self.register_buffer("table", flat[4:8], persistent=False)
+            self.spare = nn.Parameter(flat[8:], requires_grad=False)
+            flat.untyped_storage().resize_(0)
+
+        def on_train_end(self):
+            del self.table, self.spare
+
+    kit.fit(Offloading(), data(8, {2: "loss"}), guard := NaNGuard(), At([5], kit.poison))
+    assert [(each.cause, each.action) for each in guard.incidents] == [
+        ("domain-error", "skip"),
+        ("corrupt-state", "rollback"),
+    ]
+
+
+class SingleDeviceXLAStrategy(SingleDeviceStrategy):
+    """Stands in for the real one. It trains on the CPU, and torch has no module for the device, as for XLA."""
+
+    __module__ = "lightning.pytorch.strategies.single_xla"
+
+
+def test_a_fit_under_xla_has_its_loss_checked():
+    def on_xla(trainer, module):
+        HookRelay.of(trainer).session.loop.device = torch.device("xla", 0)
+
+    guard = NaNGuard(monitors=False)
+    fitted = kit.fit(Net(), data(4, {3: "loss"}), guard, At([0], on_xla), strategy=SingleDeviceXLAStrategy())
+    assert fitted.global_step == 4 and kit.brief(guard) == [(3, "forward", "report")]
 
 
 def test_a_device_whose_generator_torch_cannot_read_keeps_the_hosts():
