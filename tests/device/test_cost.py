@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nanguard import NaNGuard
 from tests import kit
@@ -50,6 +51,27 @@ def syncs(device, model, *callbacks, **options):
 def test_one_sync_per_update_and_none_beyond_the_scalers_own(device, make, options, extra):
     guarded, plain = syncs(device, make(), NaNGuard(), **options), syncs(device, make(), **options)
     assert len(guarded) - len(plain) == extra, Counter(guarded)
+
+
+class Collectives(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op.namespace == "c10d"
+        return op(*args, **(kwargs or {}))
+
+
+def test_under_ddp_an_update_takes_one_collective_and_one_host_read(simulated):
+    def cost_of_each_step(*callbacks):
+        totals = []
+        note = At(range(12), lambda *_: totals.append([collectives.count, simulated.state.syncs.total()]))
+        with simulated.first_of_two_ranks() as options, Collectives() as collectives:
+            simulated.fit(Net(), data(12), *callbacks, note, **options)
+        return torch.tensor(totals).diff(dim=0)
+
+    extra = (cost_of_each_step(NaNGuard()) - cost_of_each_step()).tolist()
+    ordinary, with_snapshot = [1, 1], [3, 2]  # there the ranks also agree on who keeps which tensor
+    assert extra == [ordinary if step % 4 else with_snapshot for step in range(1, 12)]
 
 
 def test_a_large_buffer_is_copied_once_for_an_accumulation_window(device):

@@ -32,7 +32,7 @@ class Device:
             options["plugins"] = [MixedPrecision(precision, self.type)]
         else:
             options["precision"] = precision
-        fitting = kit.trainer(*callbacks, **self.trainer_options(), **options)
+        fitting = kit.trainer(*callbacks, **self.trainer_options() | options)
         fitting.fit(model, kit.loader(batches) if isinstance(batches, list) else batches)
         return fitting
 
@@ -54,6 +54,7 @@ class Simulated(Device):
         simulated_device.reset()
         self.state = simulated_device.state
         self.trainer_options = simulated_device.trainer_options
+        self.first_of_two_ranks = simulated_device.first_of_two_ranks
 
     def rng_state(self):
         return torch.sim.get_rng_state()

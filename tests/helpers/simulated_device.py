@@ -20,8 +20,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.distributed import fake_pg
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -82,6 +87,18 @@ def trainer_options():
     return {"accelerator": SimulatedAccelerator(), "strategy": SingleDeviceStrategy(DEVICE), "devices": 1}
 
 
+@contextmanager
+def first_of_two_ranks():
+    """Yields the options of a trainer under DDP. The other rank is torch's fake one, so collectives can be counted."""
+    dist.Backend.register_backend("sim-peer", fake_pg._create_fake_pg, extended_api=True, devices=["cpu", "sim"])
+    dist.init_process_group("sim-peer", rank=0, world_size=2, store=dist.HashStore())
+    strategy = _DDP(parallel_devices=[DEVICE, DEVICE], cluster_environment=_LaunchedAlready())
+    try:
+        yield {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
+    finally:
+        dist.destroy_process_group()
+
+
 def host_view(tensor):
     """The same bytes as a CPU tensor. A write through it is one that the dispatcher does not see on the device."""
     if not tensor.numel():
@@ -98,6 +115,18 @@ class SimulatedAccelerator(Accelerator):
     auto_device_count = staticmethod(lambda: 1)
     is_available = staticmethod(lambda: True)
     name = staticmethod(lambda: "sim")
+
+
+class _DDP(DDPStrategy):
+    def _setup_model(self, model):
+        """Without Lightning's stream of CUDA's, and without an average of the gradients, which the fake rank lacks."""
+        wrapper = DistributedDataParallel(model)
+        wrapper.register_comm_hook(None, noop_hook)
+        return wrapper
+
+
+class _LaunchedAlready(LightningEnvironment):
+    creates_processes_externally = True
 
 
 class _Stream:
