@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, gt, mul
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ def partial_norms(values: list[Tensor], device: torch.device) -> Sequence[Tensor
     are_plain = set(map(type, values)) <= {Tensor, nn.Parameter}
     if are_plain and set(map(_form, values)) == {(torch.float32, torch.strided, False, device)}:
         with torch.no_grad():
-            if all(map(tensors.has_memory, values)):
+            if _have_memory(values):
                 return torch_compat.foreach_norm(values, None)
     return [total_norm(values, device)] if values else []
 
@@ -79,6 +80,12 @@ def _grouped_norms(values: Sequence[Tensor]) -> Iterator[tuple[list[int], Tensor
     for (_, dtype), group in groups.items():
         norms = torch_compat.foreach_norm(list(group.values()), tensors.wide(dtype))
         yield list(group), torch.stack(list(norms))
+
+
+def _have_memory(values: list[Tensor]) -> bool:
+    """`tensors.has_memory` of many float32 tensors, without a Python call for each."""
+    offsets = map(mul, map(Tensor.storage_offset, values), repeat(torch.float32.itemsize))
+    return all(map(gt, map(Tensor.data_ptr, values), offsets))
 
 
 def _is_widened(tensor: Tensor) -> bool:
