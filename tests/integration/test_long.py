@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import os
 import random
 from collections import deque
 from pathlib import Path
@@ -28,22 +29,39 @@ def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
 
 
+def random_faults(seed, steps):
+    """By step. One step in 50 has one, so some come in a row, on a snapshot or right after a rollback."""
+    draw = random.Random(seed)
+    times = sorted(draw.sample(range(steps), steps // 50))
+    return dict(zip(times, draw.choices(["input", "loss", "gradient", "weight"], [3, 3, 3, 1], k=len(times))))
+
+
 def test_a_soak_has_flat_memory_and_bounded_disk():
-    draw, steps = random.Random(0), range(25, 50_000, 50)
-    kinds = {
-        step + draw.randrange(20): "weight" if index % 10 == 9 else draw.choice(["input", "loss", "gradient"])
-        for index, step in enumerate(steps)
-    }
-    good, bad = data(50), {kind: data(1, {0: kind})[0] for kind in ("input", "loss", "gradient")}
-    batches, memory = [bad.get(kinds.get(step), good[step % 50]) for step in range(50_000)], []
-    damage = At([step for step, kind in kinds.items() if kind == "weight"], kit.poison)
-    measure = At(range(9_999, 50_000, 10_000), lambda *_: memory.append(resident_megabytes()))
+    seed = int(os.environ.get("SOAK_SEED", 0))
+    steps = int(os.environ.get("SOAK_STEPS", 50_000))
+    faults = random_faults(seed, steps)
+    damaged = {step for step, kind in faults.items() if kind == "weight"}
+    good = data(50)
+    bad = {kind: data(1, {0: kind})[0] for kind in ("input", "loss", "gradient")}
+    batches = [bad.get(faults.get(step), good[step % 50]) for step in range(steps)]
+    memory = []
+    measure = At(range(steps // 5 - 1, steps, steps // 5), lambda *_: memory.append(resident_megabytes()))
+
     guard = NaNGuard()
-    fitted = kit.fit(Net(), batches, guard, damage, measure, logger=TensorBoardLogger("logs"))
+    fitted = kit.fit(Net(), batches, guard, At(damaged, kit.poison), measure, logger=TensorBoardLogger("logs"))
+
     disk = sum(path.stat().st_size for path in Path().rglob("*") if path.is_file()) / 2**20
-    print(f"resident MiB every 10,000 steps: {[round(value, 1) for value in memory]}; disk {disk:.1f} MiB")
-    assert [incident.step for incident in guard.incidents] == sorted(kinds) and kit.all_finite(kit.state(fitted))
-    assert memory[-1] - memory[0] < 8 and disk < 8 and len(list(Path().rglob("incident-*"))) == 4
+    print(
+        f"seed {seed}, {len(faults)} faults; resident MiB: {[round(each, 1) for each in memory]}; disk {disk:.1f} MiB"
+    )
+    # A bad batch that meets damaged weights goes with their rollback.
+    expected = [step for step in faults if step in damaged or step - 1 not in damaged]
+    assert [incident.step for incident in guard.incidents] == expected
+    assert {incident.step for incident in guard.incidents if incident.action == "rollback"} == damaged
+    assert kit.all_finite(kit.state(fitted))
+    assert memory[-1] - memory[0] < 8
+    assert disk < 8
+    assert len(list(Path().rglob("incident-*"))) == len(set(faults.values()))
 
 
 def digits():
