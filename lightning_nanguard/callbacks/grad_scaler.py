@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_nanguard.callbacks.base import SessionCallback
 from lightning_nanguard.integration.session import MonitorRole
 from lightning_nanguard.monitors.grad_scaler import Scalers
-
-if TYPE_CHECKING:
-    pass
 
 
 class GradScalerMonitor(SessionCallback):

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_nanguard.callbacks.base import SessionCallback
 from lightning_nanguard.integration.session import MonitorRole
 from lightning_nanguard.monitors.precision import Precision
 from lightning_nanguard.utils import arguments
-
-if TYPE_CHECKING:
-    pass
 
 
 class PrecisionMonitor(SessionCallback):

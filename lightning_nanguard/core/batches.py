@@ -14,24 +14,6 @@ from lightning_nanguard.core import arrays
 from lightning_nanguard.core.containers import ATOMS, Items, children, rebuild
 from lightning_nanguard.utils import tensors
 
-__all__ = [
-    "ATOMS",
-    "children",
-    "clone",
-    "copy_containers",
-    "field_at",
-    "finite_copy",
-    "flatten_with_paths",
-    "holds_arrays",
-    "joined",
-    "map_fields",
-    "map_tensors",
-    "numbers_in",
-    "rebuild",
-    "tensors_in",
-    "with_field",
-]
-
 _CONTAINERS = (list, tuple, dict, Mapping)
 MAX_DEPTH = 8
 MAX_LENGTH = 4096  # items. A longer container inside an object is a dataset or a vocabulary that rides along.

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -36,6 +34,13 @@ def shielded(topology: Topology, dataset: Any, *others: Any) -> Iterator[None]:
         saved.rewind()
 
 
+def fetch(dataset: Any, indices: Iterable[Any]) -> Any:
+    """The items of a batch, as a loader gets them."""
+    if getattr(dataset, "__getitems__", None):
+        return dataset.__getitems__(list(indices))
+    return [dataset[index] for index in indices]
+
+
 def digest(dataset: Any, index: int) -> str:
     """Tells whether an index still gives the same sample. It resets the global generators, so shield it.
 
@@ -57,9 +62,7 @@ def digest_of(numbers: Mapping[str, torch.Tensor]) -> str:
 
 
 def _seeded_item(dataset: Any, index: int) -> dict[str, torch.Tensor]:
-    random.seed(0)
-    np.random.seed(0)
-    torch.default_generator.manual_seed(0)
+    RNGState.from_seed(0, _CPU).restore(_CPU)
     return {path: tensor.clone() for path, tensor in all_numbers(dataset[index]).items()}
 
 

@@ -177,5 +177,8 @@ class Diagnosis:
             line=line,
         )
 
+    def with_sentence(self, sentence: str) -> Diagnosis:
+        return replace(self, explanation=" ".join(filter(None, [self.explanation, sentence])))
+
     def with_notes(self, notes: Mapping[str, str]) -> Diagnosis:
         return replace(self, notes={**self.notes, **notes})

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
 from lightning_nanguard.core.enums import Phase, Provocation, Split, Symptom
 from lightning_nanguard.core.steps import Raised, StepPosition
+from lightning_nanguard.core.world import World
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,14 @@ class Fault:
     def at(cls, position: StepPosition, symptom: Symptom, phase: Phase, **fields: Any) -> Fault:
         counters: dict[str, Any] = {"step": position.step, "epoch": position.epoch, "batch_idx": position.batch_idx}
         return cls(symptom=symptom, phase=phase, **counters, **fields)
+
+    def seen_here(self, world: World) -> Fault:
+        """By this rank alone."""
+        return replace(self, rank=world.rank, host=world.host, ranks=(world.rank,), world_size=world.size)
+
+    def seen_by_all(self, world: World) -> Fault:
+        """In values that are the same on every rank."""
+        return replace(self, host=world.host, ranks=tuple(range(world.size)), world_size=world.size)
 
     @property
     def tensor_name(self) -> str | None:

@@ -80,7 +80,6 @@ class Regression:
 
     Attributes:
         older_step: The older weights are those from before it.
-        lost_share: Of what they had learned.
         harmless_share: Of the way from them to the present weights, the part over which the loss stays near theirs.
         groups: Those that did it.
         resumed_at: The fit's first step, if it was resumed shortly before the onset.
@@ -91,7 +90,6 @@ class Regression:
     older_step: int
     batches: int
     comparison: Comparison
-    lost_share: float
     harmless_share: float
     first_layer: str | None = None
     groups: tuple[Group, ...] = ()

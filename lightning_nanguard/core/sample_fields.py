@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_packed_sequence
 
-from lightning_nanguard.core import arrays, batches
+from lightning_nanguard.core import arrays, batches, containers
 from lightning_nanguard.utils import tensors
 
 _SPLIT_METHOD = re.compile(r"to_(\w*list)")
@@ -115,7 +115,7 @@ class Listed(SampleField):
         return self.value
 
     def _collate(self, samples: list[Any]) -> Any:
-        return batches.rebuild(self.value, list(enumerate(map(batches.clone, samples))))
+        return containers.rebuild(self.value, list(enumerate(map(batches.clone, samples))))
 
 
 class Packed(Listed):

@@ -220,7 +220,7 @@ class Layout:
         if node.is_list:
             return node.numbers is not None and links.is_pointer(node.numbers, self.count)
         if not node.shape:
-            is_leaf = batches.children(node.value) is None and not isinstance(node.value, str | bytes | tuple | Set)
+            is_leaf = containers.children(node.value) is None and not isinstance(node.value, str | bytes | tuple | Set)
             return is_leaf and _length(node.value) == self.count
         if node.numbers is None:
             return isinstance(node.value, Tensor) and node.shape[0] not in self._inner
@@ -256,7 +256,7 @@ def _length(value: Any) -> int | None:
 
 
 def _parse(value: Any, path: str, above: tuple[Any, ...], in_object: bool = False) -> _Node:
-    if type(value) in batches.ATOMS or _leads_back(value, above) or len(above) > batches.MAX_DEPTH:
+    if type(value) in containers.ATOMS or _leads_back(value, above) or len(above) > batches.MAX_DEPTH:
         return _Node(path, value)
     if isinstance(value, Tensor):
         return _parse_tensor(value, path)
@@ -268,7 +268,7 @@ def _parse(value: Any, path: str, above: tuple[Any, ...], in_object: bool = Fals
         field = Joined.of(path, value, split_method)
         return _Node(path, value, shape=(field.count,), field=field) if field else _Node(path, value, is_opaque=True)
     is_data = isinstance(value, list | tuple | Mapping) or containers.is_record(value) or batches.holds_arrays(value)
-    items = batches.children(value) if is_data else None
+    items = containers.children(value) if is_data else None
     if items is None or (in_object and len(items) > batches.MAX_LENGTH):
         return _Node(path, value)
     below = (*above, value)
@@ -285,7 +285,7 @@ def _leads_back(value: Any, above: tuple[Any, ...]) -> bool:
 
 
 def _keys(value: Any) -> list[Any]:
-    return [key for key, _ in batches.children(value) or ()]
+    return [key for key, _ in containers.children(value) or ()]
 
 
 def _parse_tensor(tensor: Tensor, path: str) -> _Node:

@@ -14,6 +14,7 @@ from lightning_nanguard.core.sample_fields import SampleField, Stacked, all_numb
 from lightning_nanguard.core.sample_layout import Layout
 from lightning_nanguard.utils import tensors
 from lightning_nanguard.utils.errors import brief
+from lightning_nanguard.utils.paths import is_within
 
 _LISTED = 4  # positions that are named one by one
 
@@ -152,9 +153,7 @@ class SampleView:
         return batch
 
     def _field_of(self, path: str) -> SampleField | None:
-        holders = (
-            field for field in self._fields.values() if not field.path or f"{path}.".startswith(f"{field.path}.")
-        )
+        holders = (field for field in self._fields.values() if not field.path or is_within(path, field.path))
         return next(holders, None)
 
     def _numbers_at(self, path: str) -> Tensor | None:

@@ -12,12 +12,13 @@ from torch import Tensor
 from lightning_nanguard.core.enums import Tolerance
 from lightning_nanguard.core.model_index import ModelIndex
 from lightning_nanguard.utils import norms, tensors, wrappers
+from lightning_nanguard.utils.paths import is_within
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     """Whether a pattern names this value, or a module or container that it lies in."""
     return any(
-        f"{name}.".startswith(f"{pattern}.") or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        is_within(name, pattern) or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
         for pattern in patterns
     )
 

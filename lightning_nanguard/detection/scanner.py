@@ -14,6 +14,7 @@ from lightning_nanguard.core.state.places import Found, Role
 from lightning_nanguard.core.state.tracker import StateTracker
 from lightning_nanguard.detection.allowlist import NonFiniteAllowlist, is_mask_or_bound, open_bounds
 from lightning_nanguard.utils import norms
+from lightning_nanguard.utils.paths import is_within
 
 
 class StateScanner:
@@ -123,4 +124,4 @@ def _buffers(inventory: Inventory) -> Iterator[Found[Tensor]]:
 
 
 def _lies_in(slot: str, slots: set[str]) -> bool:
-    return any(f"{slot}.".startswith(f"{other}.") for other in slots)
+    return any(is_within(slot, other) for other in slots)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_nanguard.core.blame import Verdict
 from lightning_nanguard.core.diagnosis import Diagnosis
@@ -75,6 +76,11 @@ class DiagnosisContext:
     @property
     def model(self) -> ModelIndex:
         return self.tracker.model
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The one whose update the fault concerns."""
+        return self.model.optimizers.main[self.fault.optimizer or 0]
 
     @property
     def can_replay(self) -> bool:

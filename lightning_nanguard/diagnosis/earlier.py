@@ -26,6 +26,7 @@ from lightning_nanguard.diagnosis.tracing.provenance import Provenance, short, s
 from lightning_nanguard.diagnosis.trials import Trials
 from lightning_nanguard.records import Experiment
 from lightning_nanguard.utils import norms
+from lightning_nanguard.utils.paths import is_within
 
 _HELD = (Source.ATTRIBUTE, Source.BUFFER)
 
@@ -80,7 +81,7 @@ def spoiling_step(context: DiagnosisContext, path: str | None) -> Spoiling | Non
     for record in reversed(context.earlier):
         for change in record.state.changes() if record.state else ():
             slot = change.place.slot
-            is_suspect = change.place.role is Role.ATTRIBUTE if path is None else f"{path}.".startswith(f"{slot}.")
+            is_suspect = change.place.role is Role.ATTRIBUTE if path is None else is_within(path, slot)
             if is_suspect and _non_finite(change.added) and not _non_finite(change.removed):
                 return Spoiling(record, slot)
     return None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_nanguard.core import batches
+from lightning_nanguard.core import batches, containers
 from lightning_nanguard.core.model_index import ModelIndex
 from lightning_nanguard.core.new_settings import Edit, apply_edits
 from lightning_nanguard.core.setup import OptimizerSetup, attribute_nodes, schedulers_of
@@ -226,7 +226,7 @@ def are_same(first: Any, second: Any) -> bool:
             return not tensors.is_dense(other) or tensors.same_values(
                 tensors.plain(one.detach()).to(other), other.detach()
             )
-        return type(one) not in batches.ATOMS or one == other or (one != one and other != other)
+        return type(one) not in containers.ATOMS or one == other or (one != one and other != other)
 
     ones, others = (dict(batches.flatten_with_paths(each)) for each in (first, second))
     return ones.keys() == others.keys() and all(are_equal(ones[path], others[path]) for path in ones)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_nanguard.core.optimizer_index import state_of
 from lightning_nanguard.diagnosis.context import DiagnosisContext
+from lightning_nanguard.diagnosis.schedules import rate_of
 from lightning_nanguard.diagnosis.tracing.definitions import writers_of
 from lightning_nanguard.diagnosis.tracing.mechanisms import magnitude
 from lightning_nanguard.diagnosis.tracing.sites import Line
@@ -76,8 +77,8 @@ def find(context: DiagnosisContext, has_overflowed: bool) -> Jump | None:
                     distance=moves[name],
                     size=sizes[name],
                     optimizer=type(optimizer).__name__,
-                    rate=_rate(group),
-                    rates=tuple(_rate(each) or 0.0 for each in optimizer.param_groups),
+                    rate=rate_of(group),
+                    rates=tuple(rate_of(each) or 0.0 for each in optimizer.param_groups),
                     empty_state=_empty_state(state_of(optimizer).get(weight, {}), jumped),
                     writer=writers_of(context.model, name).later,
                 )
@@ -97,11 +98,6 @@ def _pairs(context: DiagnosisContext) -> dict[str, tuple[Tensor, Tensor]]:
         if now is not None and name in context.model.trainable and tensors.is_dense(now) and now.shape == then.shape:
             pairs[name] = then.cpu(), now.detach().cpu()
     return pairs
-
-
-def _rate(group: Mapping[str, object]) -> float | None:
-    rate = group.get("lr")
-    return float(rate) if isinstance(rate, float | int | Tensor) else None
 
 
 def _empty_state(state: Mapping[str, object], jumped: Tensor) -> str | None:

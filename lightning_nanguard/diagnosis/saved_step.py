@@ -32,7 +32,7 @@ def saved_step(context: DiagnosisContext, diagnosis: Diagnosis) -> SavedStep:
     before = before or SavedState.capture(context.tracker.walk())
     values = before.values()
     in_update = fault.phase is Phase.OPTIMIZER
-    optimizer_state = state_of(model.optimizers.main[fault.optimizer or 0]) if in_update else {}
+    optimizer_state = state_of(context.optimizer) if in_update else {}
     constants = _constants(context, before)
     verdict = context.verdicts.get(record.position) if record else None
     buffers = {name: values.get(name, buffer) for name, buffer in model.buffers().items()}

@@ -6,7 +6,7 @@ import inspect
 import math
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -16,6 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_nanguard.core.diagnosis import SourceLine
+from lightning_nanguard.core.setup import schedulers_of
 from lightning_nanguard.diagnosis.context import DiagnosisContext
 from lightning_nanguard.diagnosis.tracing.provenance import source_line
 from lightning_nanguard.diagnosis.tracing.sites import Code, CodeOwners, Line
@@ -34,20 +35,22 @@ class Schedule:
     source: SourceLine | None
 
 
+def rate_of(group: Mapping[str, object]) -> float | None:
+    rate = group.get("lr")
+    return float(rate) if isinstance(rate, float | int | Tensor) else None
+
+
 def negative_rate(context: DiagnosisContext) -> float | None:
     """The lowest rate of the faulty optimizer, now or when a divergence began, if it is below 0."""
-    optimizers = context.model.optimizers.main
-    groups = optimizers[context.fault.optimizer or 0].param_groups if optimizers else []
-    rates = [float(group["lr"]) for group in groups if isinstance(group.get("lr"), float | int | Tensor)]
+    groups = context.optimizer.param_groups if context.model.optimizers.main else []
+    rates = [rate for rate in map(rate_of, groups) if rate is not None]
     divergence = context.history.divergence
     lowest = min([*rates, *(divergence.rates if divergence else ())], default=0.0)
     return lowest if lowest < 0 else None
 
 
 def schedule_of(context: DiagnosisContext) -> Schedule | None:
-    optimizer = context.model.optimizers.main[context.fault.optimizer or 0]
-    schedulers = context.model.topology.schedulers
-    scheduler = next((item for item in schedulers if getattr(item, "optimizer", None) is optimizer), None)
+    scheduler = next(iter(schedulers_of(context.optimizer, context.model.topology.schedulers)), None)
     if scheduler is None:
         return None
     line = _formula(CodeOwners(context.model), scheduler)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanguard.core import batches
+from lightning_nanguard.core import batches, containers
 from lightning_nanguard.core.blame import Blame
 from lightning_nanguard.core.diagnosis import Trigger
 from lightning_nanguard.core.enums import Trait, TriggerKind
@@ -24,6 +24,7 @@ from lightning_nanguard.diagnosis.tracing.mechanisms import magnitude
 from lightning_nanguard.diagnosis.trials import Trials
 from lightning_nanguard.records import Experiment
 from lightning_nanguard.utils import tensors
+from lightning_nanguard.utils.paths import is_within
 
 _KINDS = {
     Source.INPUT: TriggerKind.FIELD,
@@ -122,8 +123,8 @@ def field_label(batch: Any, path: str) -> str:
     """Such as `batch["x"][0].mask`."""
     label = "batch" if path else "the batch"
     while path:
-        items = batches.children(batch) or ()
-        key, child = next(((k, v) for k, v in items if f"{path}.".startswith(f"{k}.")), (None, None))
+        items = containers.children(batch) or ()
+        key, child = next(((k, v) for k, v in items if is_within(path, str(k))), (None, None))
         if key is None:
             return f"{label}.{path}"
         if isinstance(key, str):

@@ -33,9 +33,8 @@ class _Reproduction(NamedTuple):
 
 def explain_rate(context: DiagnosisContext, diagnosis: Diagnosis) -> Diagnosis:
     fault = context.fault
-    optimizer = context.model.optimizers.main[fault.optimizer or 0]
     schedule = schedules.schedule_of(context)
-    text = f"The learning rate of {fault.names[0]} of {type(optimizer).__name__} is {fault.value}"
+    text = f"The learning rate of {fault.names[0]} of {type(context.optimizer).__name__} is {fault.value}"
     if schedule:
         text += f", set by {schedule.description}"
     if context.history.last_rates:
@@ -81,10 +80,9 @@ def explain_update(context: DiagnosisContext, diagnosis: Diagnosis) -> Diagnosis
 
 def _first_bad_element(context: DiagnosisContext) -> tuple[str, BadElement | None]:
     """With the class name of the optimizer that holds it, which is the one that stepped if several do."""
-    optimizers = context.model.optimizers.main
-    stepped = optimizers[context.fault.optimizer or 0]
+    stepped = context.optimizer
     weight = context.model.weights.get(context.fault.tensor_name or "")
-    for optimizer in (stepped, *optimizers):
+    for optimizer in (stepped, *context.model.optimizers.main):
         if weight is not None and (element := BadElement.of(optimizer, weight)):
             return type(optimizer).__name__, element
     return type(stepped).__name__, None

@@ -30,7 +30,7 @@ def starting_points(context: DiagnosisContext) -> Iterator[tuple[str, ReplayOver
 
 def present_states(context: DiagnosisContext) -> Iterator[tuple[str, ReplayOverrides]]:
     """With the update not counted. After an exception also as it stands, since it may not have been counted yet."""
-    present = state_of(_optimizer(context))
+    present = state_of(context.optimizer)
     good = context.last_good.optimizer_state if context.last_good else {}
     parameters = context.model.parameters
     weights = {name: mended(weight, context.good_weights.get(name)) for name, weight in parameters.items()}
@@ -55,12 +55,8 @@ def mended(tensor: Tensor, good: Any) -> Tensor:
     return torch.where(tensor.isfinite(), tensor.detach(), fallback)
 
 
-def _optimizer(context: DiagnosisContext) -> Optimizer:
-    return context.model.optimizers.main[context.fault.optimizer or 0]
-
-
 def _with_groups_as_before(context: DiagnosisContext, weights: Mapping[str, Tensor]) -> ReplayOverrides:
-    counted_back = partial(_with_counters_back, _own_counters(context, _optimizer(context)))
+    counted_back = partial(_with_counters_back, _own_counters(context, context.optimizer))
     return ReplayOverrides(weights=weights, update=True, around_update=counted_back)
 
 

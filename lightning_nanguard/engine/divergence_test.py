@@ -22,7 +22,7 @@ _CLEARLY = 0.1  # of the present loss
 def with_tested_divergence(context: DiagnosisContext, fit: Fit, guard: GuardParts) -> DiagnosisContext:
     """The context without its divergence, if replays refute that. Where they cannot be run it stands. A collective."""
     fault = context.fault
-    can_test = not guard.is_passive and guard.settings.diagnosis.seconds and fit.loop.capabilities.can_replay
+    can_test = not guard.is_passive and guard.may_replay
     if context.history.divergence is None or not can_test or fault.needs_rollback or fault.symptom is Symptom.SPIKE:
         return context
     older = OlderState.before(context.history.last_good_step(fault), fit, guard.snapshots)

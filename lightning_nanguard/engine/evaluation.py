@@ -6,7 +6,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
@@ -23,8 +23,9 @@ from lightning_nanguard.core.state.saved import SavedState, can_copy_cheaply
 from lightning_nanguard.core.state.tracker import SMALL, StateTracker
 from lightning_nanguard.core.state.undo import slots_to_undo
 from lightning_nanguard.core.steps import Raised, StepRecord
+from lightning_nanguard.core.topology import Topology
 from lightning_nanguard.detection.allowlist import matches
-from lightning_nanguard.engine.evaluation_faults import EvaluationFaults, Examined
+from lightning_nanguard.engine.evaluation_faults import EvaluationFaults, Examined, SuspectStep
 from lightning_nanguard.engine.fit import Fit
 from lightning_nanguard.engine.spoiled_metrics import SpoiledMetrics
 from lightning_nanguard.engine.step_buffer import StepBuffer
@@ -56,6 +57,8 @@ class _Pass:
     """One run through the loaders.
 
     Attributes:
+        record: Of the latest step, unless it has been examined.
+        reference: The last healthy step of that step's loader.
         suspects: Steps that have left a non-finite value in an attribute, from which a monitored value may yet come.
         hook_error: That of a hook at the end, which the bad batches have provoked.
         fatal: The class of an exception that the model raises whatever the data.
@@ -63,6 +66,9 @@ class _Pass:
 
     loop: EvaluationLoop
     step: EvaluationStep
+    topology: Callable[[], Topology]
+    record: StepRecord | None = None
+    reference: StepRecord | None = None
     batches: int = 0
     omitted: int = 0
     suspects: deque[tuple[StepRecord, list[Result]]] = field(default_factory=lambda: deque(maxlen=_MAX_SUSPECTS))
@@ -71,6 +77,14 @@ class _Pass:
     hook_error: Exception | None = None
     metrics: SpoiledMetrics = field(default_factory=SpoiledMetrics)
 
+    @cached_property
+    def tracker(self) -> StateTracker:
+        """Its own, from the first step on, so that the fit's sees an evaluation as one change."""
+        return StateTracker(self.topology)
+
+    def suspect(self, record: StepRecord) -> SuspectStep:
+        return SuspectStep(record, self.tracker, self.reference)
+
 
 class Evaluator:
     """Ranks may have different numbers of batches, so each works alone until `end`."""
@@ -78,15 +92,12 @@ class Evaluator:
     def __init__(self, fit: Fit, faults: EvaluationFaults) -> None:
         self.faults = faults
         self._fit = fit
-        self._tracker: StateTracker | None = None  # its own, so that the fit's sees an evaluation as one change
         # By loader, since a healthy batch of one need not fit another.
         self._steps: dict[Hashable, StepBuffer] = defaultdict(lambda: StepBuffer(lambda: True))
         self._collectives: dict[Hashable, int] = {}  # the fewest that a healthy step has issued
         self._feeding: set[str] = set()  # attributes from which a monitored value is computed
         self._harmless: set[str] = set()  # those that are known to be non-finite without spoiling one
         self._pass: _Pass | None = None
-        self._record: StepRecord | None = None
-        self._reference: StepRecord | None = None
 
     @property
     def is_running(self) -> bool:
@@ -95,7 +106,7 @@ class Evaluator:
     def begin(self, loop: EvaluationLoop) -> None:
         patterns = self._fit.scanner.allowlist.patterns
         step = EvaluationStep(loop.split, loop.monitored, self._feeding, lambda name: matches(name, patterns))
-        self._pass = _Pass(loop, step)
+        self._pass = _Pass(loop, step, self._fit.loop.topology)
         self.faults.begin(loop)
 
     def run_step(self, step: Callable[[], Any], args: tuple[Any, ...], batch_idx: int, loader: Hashable) -> Evaluated:
@@ -122,7 +133,7 @@ class Evaluator:
     def check_hooks(self) -> None:
         """The user's hooks at the end of the batch have run, and may have logged or updated metrics."""
         current = self._pass
-        record = self._record
+        record = current.record if current else None
         if current and record and record.evaluation:
             record.evaluation = replace(record.evaluation, afterwards=current.loop.call_batch_hooks)
             self._mend(current, record, self._failures(current, record, None), Evaluated(None))
@@ -130,11 +141,11 @@ class Evaluator:
     def survives_end_hook(self, hook: partial[Any], error: Exception) -> bool:
         """One that computes results from what the steps have collected. Other ranks may be waiting in it."""
         current = self._pass
-        if current is None or not (current.first and current.first.state and self._tracker):
+        if current is None or not (current.first and current.first.state):
             return False
         if self._fit.world.size > 1 or not self.faults.survives_exceptions or isinstance(error, NEVER_PROVOKED):
             return False
-        if current.suspects and not self.faults.raises_anyway(self._tracker, current.first, hook, error):
+        if current.suspects and not self.faults.raises_anyway(SuspectStep(current.first, current.tracker), hook, error):
             current.hook_error = error
         elif current.omitted < current.batches:
             if not self.faults.stop_dropping(error):
@@ -147,8 +158,7 @@ class Evaluator:
     def end(self, alone: bool = False) -> None:
         """The results have been computed, and no callback has acted on them yet. A collective, unless `alone`."""
         current = self._pass
-        self._pass = None
-        self._record = None
+        self._pass = None  # its tracker holds on to all that the module has collected
         if current is None:
             return
         is_read = current.loop.is_checked_afterwards and not alone  # nobody goes by a sanity check's results
@@ -158,8 +168,6 @@ class Evaluator:
         if (is_read or current.hook_error) and not self.faults.has_given_up:
             self._follow_up_suspects(current, bad)
         self.faults.end(bad, lacks_results=current.omitted > 0, alone=alone)
-        self._tracker = None  # it holds on to all that the module has collected
-        self._reference = None
         for steps in self._steps.values():
             steps.previous = None
 
@@ -172,29 +180,26 @@ class Evaluator:
             self._harmless |= self._feeding
             self._feeding.clear()
         else:
-            assert self._tracker is not None
             self._feeding |= names
             for record, kept in current.suspects:
-                self.faults.examine_late(self._tracker, record, self._reference, kept, spoiled)
+                self.faults.examine_late(current.suspect(record), kept, spoiled)
 
     def _keep(self, current: _Pass, steps: StepBuffer, args: tuple[Any, ...], batch_idx: int) -> StepRecord:
         loop = self._fit.loop
         position = loop.position(batch_idx)
-        if self._tracker is None:
-            self._tracker = StateTracker(loop.topology)
-        elif not current.batches or current.loop.has_batch_hooks:
-            self._tracker.observe(Moment.BATCH_HOOKS if current.batches else Moment.BOUNDARY, position.step)
+        if current.batches and current.loop.has_batch_hooks:
+            current.tracker.observe(Moment.BATCH_HOOKS, position.step)
         current.batches += 1
         current.loop.logged.clear()
-        record = self._record = StepRecord(
+        record = current.record = StepRecord(
             position,
-            _results_so_far(self._tracker),
+            _results_so_far(current.tracker),
             None if current.loop.split is Split.PREDICT else loop.save_logged(current.loop.split),
             delivery=loop.take_delivery(),
             evaluation=current.step,
         )
         current.first = current.first or record
-        self._reference = steps.reference
+        current.reference = steps.reference
         self.faults.note_delivery(record.delivery)
         steps.append(record)
         fields = {}
@@ -204,8 +209,8 @@ class Evaluator:
         return record
 
     def _failures(self, current: _Pass, record: StepRecord, output: Any) -> list[Result]:
-        assert self._tracker is not None and record.state is not None
-        changes = self._tracker.observe(Moment.STEP, record.position.step)
+        assert record.state is not None
+        changes = current.tracker.observe(Moment.STEP, record.position.step)
         if self.faults.has_given_up:
             return []
         failures = current.step.failures(output, current.loop.logged, changes + edited_in_place(record.state))
@@ -220,17 +225,15 @@ class Evaluator:
 
     def _hidden_failures(self, current: _Pass, record: StepRecord) -> list[Result]:
         """The metric states that were spoiled already, if this step would have spoiled one too."""
-        assert self._tracker is not None
-        spoiled = current.metrics.results(self._tracker.inventory)
-        is_bad = spoiled and self.faults.fails_again(self._tracker, current.metrics.as_if_sound(record))
+        spoiled = current.metrics.results(current.tracker.inventory)
+        is_bad = spoiled and self.faults.fails_again(current.suspect(current.metrics.as_if_sound(record)))
         return spoiled if is_bad else []
 
     def _mend(self, current: _Pass, record: StepRecord, failures: list[Result], evaluated: Evaluated) -> Evaluated:
         if not failures:
             return evaluated
-        assert self._tracker is not None
-        self._record = None
-        examined = self.faults.examine(self._tracker, current.metrics.as_if_sound(record), self._reference, failures)
+        current.record = None
+        examined = self.faults.examine(current.suspect(current.metrics.as_if_sound(record)), failures)
         if examined is None or examined.outcome.action is not Action.DROP:
             current.metrics.note(record, failures)
             return evaluated
@@ -238,19 +241,18 @@ class Evaluator:
 
     def _after_exception(self, current: _Pass, record: StepRecord, error: Exception, is_in_step: bool) -> Evaluated:
         """Raises it again unless this is a fit, and the other ranks do not wait for the rest of the step."""
-        assert self._tracker is not None
-        self._record = None
+        current.record = None
         if isinstance(error, NEVER_PROVOKED):
             raise error
         if type(error) is current.fatal:
             return self._omitted(current, record)
         record.raised = Raised.of(error)
-        provocation = self.faults.provocation_of(self._tracker, record, self._reference, error)
+        provocation = self.faults.provocation_of(current.suspect(record), error)
         if provocation is None:
             raise error
         record.raised = replace(record.raised, provocation=provocation)
         record.error = error
-        examined = self.faults.examine(self._tracker, record, self._reference, [])
+        examined = self.faults.examine(current.suspect(record), [])
         if not (is_in_step and self.faults.survives_exceptions):
             raise error
         if examined and examined.outcome.action is Action.DROP:
@@ -262,7 +264,7 @@ class Evaluator:
         return self._omitted(current, record)
 
     def _without_culprits(self, current: _Pass, record: StepRecord, examined: Examined) -> Evaluated:
-        assert record.args and record.rng and record.evaluation and examined.diagnosis.blame and self._tracker
+        assert record.args and record.rng and record.evaluation and examined.diagnosis.blame
         if examined.diagnosis.blame.dropping is Dropping.WHOLE_BATCH:
             return self._omitted(current, record)
         self._undo(current, record)
@@ -272,7 +274,7 @@ class Evaluator:
         args = (examined.remainder, *record.args[1:])
         output = current.loop.run_again(args, with_hooks=record.evaluation.afterwards is not None)
         after.restore(device)
-        self._tracker.resync()
+        current.tracker.resync()
         return Evaluated(output, examined.remainder)
 
     def _omitted(self, current: _Pass, record: StepRecord) -> Evaluated:
@@ -281,11 +283,11 @@ class Evaluator:
         return Evaluated(None, is_omitted=True)
 
     def _undo(self, current: _Pass, record: StepRecord) -> None:
-        assert record.state is not None and self._tracker is not None
+        assert record.state is not None
         changes = record.state.changes()
         record.state.restore(slots_to_undo(changes) | {change.place.slot for change in changes if _is_plain(change)})
         self._fit.loop.restore_logged(record.logged, current.loop.split)
-        self._tracker.resync()
+        current.tracker.resync()
 
     def _collectives_issued(self) -> int:
         return (torch_compat.collectives_issued() or 0) if self._fit.world.size > 1 else 0

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -38,7 +39,21 @@ from lightning_nanguard.monitors.base import Hazard
 from lightning_nanguard.reporting import data_text
 from lightning_nanguard.utils import tensors
 from lightning_nanguard.utils.errors import brief
-from lightning_nanguard.utils.signals import HeldSignals, plain_interrupt, signals_held
+from lightning_nanguard.utils.signals import plain_interrupt, signals_held
+
+
+@dataclass(frozen=True)
+class SuspectStep:
+    """A step of an evaluation, with what a replay of it needs.
+
+    Attributes:
+        tracker: The evaluation's own.
+        reference: The last healthy step of the same loader.
+    """
+
+    record: StepRecord
+    tracker: StateTracker
+    reference: StepRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -98,54 +113,44 @@ class EvaluationFaults:
         if delivery:
             self._report.left_out += sum(part.kept_out for part in delivery.parts)
 
-    def provocation_of(
-        self, tracker: StateTracker, record: StepRecord, reference: StepRecord | None, error: Exception
-    ) -> Provocation | None:
-        if self._model_is_damaged(tracker):
+    def provocation_of(self, step: SuspectStep, error: Exception) -> Provocation | None:
+        if self._model_is_damaged(step.tracker):
             return Provocation.NON_FINITE
-        with self._fit.errors.suppress_and_warn("examining an exception"), signals_held(plain_interrupt()) as signals:
-            context = self._context(tracker, record, reference, self._fault(record, reference, []), signals)
+        with self._fit.errors.suppress_and_warn("examining an exception"), self._replaying(step) as context:
             return self._diagnoser.provocation_of(context, error)
         return None
 
-    def examine(
-        self, tracker: StateTracker, record: StepRecord, reference: StepRecord | None, failures: Sequence[Result]
-    ) -> Examined | None:
+    def examine(self, step: SuspectStep, failures: Sequence[Result]) -> Examined | None:
         """None if the model's state is damaged, which the check after the validation reports and mends."""
-        if self._model_is_damaged(tracker):
+        if self._model_is_damaged(step.tracker):
             self.has_given_up = True
             return None
-        examined = self._diagnosed(tracker, record, reference, self._fault(record, reference, failures))
+        examined = self._diagnosed(step, failures)
         outcome = examined.outcome
         self._report.faults.append((examined.diagnosis, outcome))
         self._report.left_out += outcome.dropped or outcome.action is Action.DROP
         self.has_given_up = not examined.diagnosis.blames_data or outcome.left_alone is LeftAlone.TOO_MANY
         if outcome.stop_reason is StopReason.CHECK_FAILED:
-            self._refusal = self._refusal or record.error
+            self._refusal = self._refusal or step.record.error
         return examined
 
-    def examine_late(
-        self, tracker: StateTracker, record: StepRecord, reference: StepRecord | None, kept: list[Result], name: str
-    ) -> None:
+    def examine_late(self, step: SuspectStep, kept: list[Result], name: str) -> None:
         """A step that has kept non-finite values, now that the monitored value `name` has come out non-finite."""
         failures = [replace(kept[0], symptom=Symptom.MONITORED_VALUE, name=f"{kept[0].name}, and so {name}")]
-        examined = self._diagnosed(tracker, record, reference, self._fault(record, reference, failures))
+        examined = self._diagnosed(step, failures)
         outcome = examined.outcome
         if outcome.action is Action.DROP:
             outcome = Outcome(Action.DROP, left_alone=LeftAlone.FOUND_LATE)
         self._report.faults.append((examined.diagnosis, outcome))
 
-    def raises_anyway(self, tracker: StateTracker, record: StepRecord, hook: partial[Any], error: Exception) -> bool:
+    def raises_anyway(self, step: SuspectStep, hook: partial[Any], error: Exception) -> bool:
         """Whether a hook at the end raises the same if what the steps have collected is finite."""
-        with signals_held(plain_interrupt()) as signals:
-            context = self._context(tracker, record, None, self._fault(record, None, []), signals)
-            return self._diagnoser.raises_anyway(
-                context, StepRecord(record.position, evaluation=record.evaluation), hook, error
-            )
+        from_present_state = StepRecord(step.record.position, evaluation=step.record.evaluation)
+        with self._replaying(step) as context:
+            return self._diagnoser.raises_anyway(context, from_present_state, hook, error)
 
-    def fails_again(self, tracker: StateTracker, record: StepRecord) -> bool:
-        with self._fit.errors.suppress_and_warn("examining a metric"), signals_held(plain_interrupt()) as signals:
-            context = self._context(tracker, record, None, self._fault(record, None, []), signals)
+    def fails_again(self, step: SuspectStep) -> bool:
+        with self._fit.errors.suppress_and_warn("examining a metric"), self._replaying(step) as context:
             return self._diagnoser.fails_again(context)
         return False
 
@@ -209,56 +214,44 @@ class EvaluationFaults:
             return False
         return bool(self._fit.scanner.allowlist.damaged(tracker.model.weights_and_buffers()))
 
-    def _fault(self, record: StepRecord, reference: StepRecord | None, failures: Sequence[Result]) -> Fault:
-        world = self._fit.world
+    def _fault(self, step: SuspectStep, failures: Sequence[Result]) -> Fault:
         return Fault.at(
-            record.position,
+            step.record.position,
             (failures[0].symptom if failures else None) or Symptom.EXCEPTION,
             Phase.FORWARD,
             split=self._loop.split,
             description="; ".join(f"{each.name} ({tensors.census(each.value)})" for each in failures[:3]) or None,
-            bad_inputs=new_bad_fields(record, reference),
-            raised=record.raised,
-            rank=world.rank,
-            host=world.host,
-            ranks=(world.rank,),
-            world_size=world.size,
-        )
+            bad_inputs=new_bad_fields(step.record, step.reference),
+            raised=step.record.raised,
+        ).seen_here(self._fit.world)
 
-    def _context(
-        self,
-        tracker: StateTracker,
-        record: StepRecord,
-        reference: StepRecord | None,
-        fault: Fault,
-        signals: HeldSignals,
-    ) -> DiagnosisContext:
+    @contextmanager
+    def _replaying(self, step: SuspectStep, failures: Sequence[Result] = ()) -> Iterator[DiagnosisContext]:
+        model = step.tracker.model
         if not self._loop.is_checked_afterwards:
-            self._fit.scanner.allowlist.learn(tracker.model)
+            self._fit.scanner.allowlist.learn(model)
         training = self._guard.steps.reference
-        return DiagnosisContext(
-            loop=self._fit.loop,
-            tracker=tracker,
-            fault=fault,
-            records=(record,),
-            deadline=Deadline(signals=signals),
-            reference=reference,
-            window=(training,) if training else (),
-            allowed=self._fit.allowed_non_finite(tracker.model),
-            sample_id_field=self._guard.settings.sample_id_field,
-        )
-
-    def _diagnosed(
-        self, tracker: StateTracker, record: StepRecord, reference: StepRecord | None, fault: Fault
-    ) -> Examined:
         with signals_held(plain_interrupt()) as signals:
-            context = self._context(tracker, record, reference, fault, signals)
+            yield DiagnosisContext(
+                loop=self._fit.loop,
+                tracker=step.tracker,
+                fault=self._fault(step, failures),
+                records=(step.record,),
+                deadline=Deadline(signals=signals),
+                reference=step.reference,
+                window=(training,) if training else (),
+                allowed=self._fit.allowed_non_finite(model),
+                sample_id_field=self._guard.settings.sample_id_field,
+            )
+
+    def _diagnosed(self, step: SuspectStep, failures: Sequence[Result]) -> Examined:
+        with self._replaying(step, failures) as context:
             if self._fit.world.size == 1:  # a snapshot is spread over the ranks
                 with self._fit.errors.suppress_and_warn("reading a snapshot for a diagnosis"):
                     context = self._inquiry.with_last_good(context, True)
             diagnosis = self._diagnoser.diagnose_here(context)
-        verdict = context.verdicts.get(record.position)
-        return Examined(diagnosis, self._decide(diagnosis, record), verdict.remainder if verdict else None)
+        verdict = context.verdicts.get(step.record.position)
+        return Examined(diagnosis, self._decide(diagnosis, step.record), verdict.remainder if verdict else None)
 
     def _decide(self, diagnosis: Diagnosis, record: StepRecord) -> Outcome:
         fault = diagnosis.fault

@@ -56,11 +56,15 @@ class GuardParts:
 
     Attributes:
         is_passive: It may change nothing, because the user or the strategy says so.
+        heals: What it may do to go on. Nothing, if it is passive or is to stop at a fault.
+        may_replay: Each rank can replay a step alone, and the user has not turned that off.
     """
 
     settings: GuardSettings
     records: GuardRecords
     is_passive: bool
+    heals: HealLevel
+    may_replay: bool
     steps: StepBuffer
     detector: FaultDetector
     history: HistoryRecorder
@@ -91,6 +95,8 @@ class GuardParts:
             settings=settings,
             records=records,
             is_passive=is_passive,
+            heals=settings.heal if settings.on_nan is OnNaN.RECOVER and not is_passive else HealLevel.NONE,
+            may_replay=settings.diagnosis.seconds > 0 and loop.capabilities.can_replay,
             steps=StepBuffer(fit.checker.accumulated_is_finite, lambda: fit.tracker.history.steps_carry_attributes),
             detector=FaultDetector(fit.scanner, fit.world, loop.capabilities, reports_only=is_passive),
             history=HistoryRecorder(fit.world.device),

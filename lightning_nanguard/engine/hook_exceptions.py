@@ -12,10 +12,9 @@ from lightning_nanguard.core.fault import Fault
 from lightning_nanguard.core.steps import StepRecord
 from lightning_nanguard.engine.fit import Fit
 from lightning_nanguard.engine.guard_parts import GuardParts
-from lightning_nanguard.engine.inquiry import Inquiry, Sighting
+from lightning_nanguard.engine.inquiry import Inquiry
 from lightning_nanguard.reporting import text
 from lightning_nanguard.utils.errors import brief
-from lightning_nanguard.utils.signals import plain_interrupt, signals_held
 
 
 class HookExceptions:
@@ -76,8 +75,7 @@ class HookExceptions:
 
     def _is_provoked(self, hook: partial[Any], error: Exception, record: StepRecord) -> bool:
         fault = Fault.at(record.position, Symptom.EXCEPTION, Phase.FORWARD)
-        with self._fit.errors.suppress_and_warn("examining an exception"), signals_held(plain_interrupt()) as signals:
-            context = self._inquiry.context(Sighting(fault), signals)
+        with self._fit.errors.suppress_and_warn("examining an exception"), self._inquiry.in_mid_step(fault) as context:
             return not self._guard.diagnoser.raises_anyway(context, record, hook, error)
         return False
 

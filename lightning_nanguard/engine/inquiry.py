@@ -20,7 +20,7 @@ from lightning_nanguard.engine.divergence_test import with_tested_divergence
 from lightning_nanguard.engine.fit import Fit
 from lightning_nanguard.engine.guard_parts import GuardParts
 from lightning_nanguard.recovery.contents import StoredTensor, key_of, saved_optimizer_state
-from lightning_nanguard.utils.signals import HeldSignals
+from lightning_nanguard.utils.signals import HeldSignals, plain_interrupt, signals_held
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,12 @@ class Inquiry:
             unfaithful=tuple(unfaithful),
         )
 
+    @contextmanager
+    def in_mid_step(self, fault: Fault) -> Iterator[DiagnosisContext]:
+        """For replays on this rank alone, which show whether there is a fault at all."""
+        with signals_held(plain_interrupt()) as signals:
+            yield self.context(Sighting(fault), signals)
+
     def diagnose(self, context: DiagnosisContext) -> tuple[Diagnosis, DiagnosisContext]:
         """A collective."""
         context = with_tested_divergence(context, self._fit, self._guard)
@@ -129,7 +135,7 @@ class Inquiry:
         wanted = set(keys.values())
         if with_optimizer or fault.phase is Phase.OPTIMIZER:
             wanted.update(key for key in values.keys if key.startswith(key_of(Role.OPTIMIZER, "")))
-            state = saved_optimizer_state(snapshot.contents, model.optimizers.main[fault.optimizer or 0])
+            state = saved_optimizer_state(snapshot.contents, context.optimizer)
         tensors = values.on_host(wanted, wanted_here or context.shards is not None)
         weights = {name: tensors[key] for name, key in keys.items() if key in tensors}
         last_good = LastGood(snapshot.step, weights, _with_values(state, tensors))

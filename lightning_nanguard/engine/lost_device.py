@@ -28,7 +28,7 @@ def report_lost_device(fit: Fit, guard: GuardParts, handler: FaultHandler, error
     world = fit.world
     position = guard.steps.current.position if guard.steps.records else fit.loop.position()
     fault = Fault.at(position, Symptom.EXCEPTION, Phase.FORWARD, raised=Raised.of(error))
-    fault = replace(fault, rank=world.rank, host=world.host, ranks=(world.rank,), world_size=world.size)
+    fault = fault.seen_here(world)
     diagnosis = replace(Diagnosis.without_replay(fault, History()), explanation=_EXPLANATION, advice=_ADVICE)
 
     outcome = Outcome(Action.STOP, StopReason.DEVICE_LOST, is_intact=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lightning_nanguard.core.enums import HealLevel, OnNaN, Phase, Symptom
+from lightning_nanguard.core.enums import HealLevel, Phase, Symptom
 from lightning_nanguard.core.fault import Fault
 from lightning_nanguard.core.health import Observation
 from lightning_nanguard.core.steps import StepPosition
@@ -12,7 +12,7 @@ from lightning_nanguard.engine.guard_parts import GuardParts
 
 def fault_in(observation: Observation, position: StepPosition, fit: Fit, guard: GuardParts) -> Fault | None:
     """Only where the guard may hold the rate: otherwise a fault would stop a run that may well live."""
-    if guard.settings.heal is not HealLevel.ALL or guard.settings.on_nan is not OnNaN.RECOVER or guard.is_passive:
+    if guard.heals is not HealLevel.ALL:
         return None
     rates = observation.health.local.rates
     earlier = guard.history.rates_at(observation.optimizer_index, position.step)
@@ -26,7 +26,4 @@ def fault_in(observation: Observation, position: StepPosition, fit: Fit, guard: 
         names=tuple(f"group {group}" for group in turned),
         value=f"{rates[turned[0]]:.3g}",
         optimizer=observation.optimizer_index,
-        host=fit.world.host,
-        ranks=tuple(range(fit.world.size)),
-        world_size=fit.world.size,
-    )
+    ).seen_by_all(fit.world)

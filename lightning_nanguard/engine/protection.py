@@ -176,7 +176,6 @@ class Protection:
         return self._sighting(fault, check.health, check.writes.guilty_hook() if fault.phase.is_between_steps else None)
 
     def spike_as_fault(self, spike: Spike, observation: Observation) -> Sighting:
-        size = self._fit.world.size
         fault = Fault.at(
             self.parts.steps.current.position,
             Symptom.SPIKE,
@@ -185,10 +184,7 @@ class Protection:
             description=spike.description,
             needs_rollback=spike.needs_rollback,
             optimizer=observation.optimizer_index,
-            host=self._fit.world.host,
-            ranks=tuple(range(size)),
-            world_size=size,
-        )
+        ).seen_by_all(self._fit.world)
         return self._sighting(fault, observation.health, None)
 
     def after_check(self, observation: Observation, is_faulted: bool) -> None:

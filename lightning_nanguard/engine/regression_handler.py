@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from lightning_nanguard.core.diagnosis import Diagnosis
-from lightning_nanguard.core.enums import Action, Cause, FindingCode, HealLevel, OnNaN, Phase, Severity, Symptom
+from lightning_nanguard.core.enums import Action, Cause, FindingCode, HealLevel, Phase, Severity, Symptom
 from lightning_nanguard.core.fault import Divergence, Fault, History
 from lightning_nanguard.core.health import Observation, Spike
 from lightning_nanguard.core.level import BLOCK, Objective
@@ -116,12 +116,11 @@ class RegressionHandler:
     def handle(self, proof: Proof, harmless_share: float, may_go_back: bool) -> bool:
         """Says whether the run has gone back. A collective."""
         fit = self._fit
-        settings = self._guard.settings
         regression = self._explained(proof, harmless_share)
         explanation = wording.explanation(regression)
         ceilings = CapRate.against(regression, self._guard.remedies.in_force).ceilings
         advice = wording.advice(regression, [ceilings[group.names[0]] for group in regression.groups])
-        heals = settings.heal is HealLevel.ALL and settings.on_nan is OnNaN.RECOVER
+        heals = self._guard.heals is HealLevel.ALL
         way_back = wording.way_back(regression, proof.older.save(fit), could_heal=may_go_back and not heals)
         message = f"{explanation} {advice} {way_back}".strip()
         self._report(
@@ -161,7 +160,6 @@ class RegressionHandler:
             older_step=proof.older.snapshot.step,
             batches=proof.batches,
             comparison=proof.comparison,
-            lost_share=proof.comparison.gap / proof.at_stake,
             harmless_share=harmless_share,
             first_layer=max(moved, key=moved.__getitem__, default=None),
             groups=() if outlier else groups,

@@ -107,7 +107,7 @@ class RegressionWatch:
         self._test: _Test | None = None
         self._open_verdict: _OpenVerdict | None = None
         self._recovers_below: float | None = None  # the excess, after a regression that was only reported
-        if not guard.is_passive and guard.settings.diagnosis.seconds and fit.loop.capabilities.can_replay:
+        if not guard.is_passive and guard.may_replay:
             self._level.objective = Objective.MINIMISED
 
     def on_check(self, observation: Observation) -> Spike | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from lightning_nanguard.core.bad_samples import KnownSample
 from lightning_nanguard.core.diagnosis import Diagnosis
-from lightning_nanguard.core.enums import HealLevel, OnNaN
+from lightning_nanguard.core.enums import HealLevel
 from lightning_nanguard.core.fault import Fault
 from lightning_nanguard.engine.fit import Fit
 from lightning_nanguard.engine.guard_parts import GuardParts
@@ -24,9 +24,7 @@ class SampleKeeper:
 
     def may_drop(self, fault: Fault) -> bool:
         """Whether the user's settings allow it. A sample that someone's own check refuses is theirs to decide on."""
-        settings = self._guard.settings
-        needed = HealLevel.ALL if fault.is_failed_check else HealLevel.SAFE
-        return settings.on_nan is OnNaN.RECOVER and settings.heal >= needed and not self._guard.is_passive
+        return self._guard.heals >= (HealLevel.ALL if fault.is_failed_check else HealLevel.SAFE)
 
     def add(self, diagnoses: Iterable[Diagnosis], may_keep_out: bool = True) -> None:
         changed = []

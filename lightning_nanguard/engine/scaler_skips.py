@@ -7,14 +7,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from lightning_nanguard.core.enums import HealLevel, OnNaN, Phase, Symptom
+from lightning_nanguard.core.enums import HealLevel, Phase, Symptom
 from lightning_nanguard.core.fault import Fault
 from lightning_nanguard.core.health import MIN_USABLE_SCALE
 from lightning_nanguard.detection.classify import Check, agree
 from lightning_nanguard.engine.fit import Fit
 from lightning_nanguard.engine.guard_parts import GuardParts
-from lightning_nanguard.engine.inquiry import Inquiry, Sighting
-from lightning_nanguard.utils.signals import plain_interrupt, signals_held
+from lightning_nanguard.engine.inquiry import Inquiry
 
 
 class ScalerSkips:
@@ -28,18 +27,18 @@ class ScalerSkips:
         self._fit = fit
         self._guard = guard
         self._inquiry = inquiry
+        self._may_drop = guard.may_replay and guard.heals >= HealLevel.SAFE
         self._has_found_scale = False
         self._routine_skips = 0  # since samples were last to blame
 
     def find_fault(self, check: Check) -> Fault | None:
         """A collective if the scaler skips this update."""
         scale = check.health.scale
-        can_replay = self._fit.loop.capabilities.can_replay and not self._fit.model.topology.manual
-        if scale is None or not check.records or not can_replay:
+        if scale is None or not check.records or not self._may_drop or self._fit.model.topology.manual:
             return None
         if not scale.overflowed:
             self._has_found_scale = True
-        if not (scale.overflowed and self._has_found_scale and self._may_drop):
+        if not (scale.overflowed and self._has_found_scale):
             return None
         self._routine_skips += 1
         if self._routine_skips == 1 or self._routine_skips.bit_count() > 1:
@@ -53,13 +52,7 @@ class ScalerSkips:
         self._guard.detector.forget_overflows()
         return replace(agreed, loss_scale=min(scale.value, 1.0))
 
-    @property
-    def _may_drop(self) -> bool:
-        settings = self._guard.settings
-        return settings.on_nan is OnNaN.RECOVER and settings.heal >= HealLevel.SAFE and settings.diagnosis.seconds > 0
-
     def _samples_are_to_blame(self, fault: Fault) -> bool:
-        with signals_held(plain_interrupt()) as signals:
-            context = self._inquiry.context(Sighting(replace(fault, loss_scale=MIN_USABLE_SCALE)), signals)
+        with self._inquiry.in_mid_step(replace(fault, loss_scale=MIN_USABLE_SCALE)) as context:
             diagnosis = self._guard.diagnoser.diagnose_alone(context)
         return diagnosis.blames_data and diagnosis.blame is not None and bool(diagnosis.blame.culprits)

@@ -19,13 +19,12 @@ from lightning_nanguard.core.steps import Raised, StepRecord
 from lightning_nanguard.engine.fault_handler import FaultHandler
 from lightning_nanguard.engine.fit import Fit
 from lightning_nanguard.engine.guard_parts import GuardParts
-from lightning_nanguard.engine.inquiry import Inquiry, Sighting
+from lightning_nanguard.engine.inquiry import Inquiry
 from lightning_nanguard.records import NaNGuardError
 from lightning_nanguard.recovery import evacuation
 from lightning_nanguard.utils import torch_compat
 from lightning_nanguard.utils.errors import release_frames
 from lightning_nanguard.utils.patches import MethodPatch
-from lightning_nanguard.utils.signals import plain_interrupt, signals_held
 
 NEVER_PROVOKED = (NaNGuardError, StopIteration, MemoryError, torch.OutOfMemoryError)
 
@@ -106,9 +105,8 @@ class StepExceptions:
         return not fit.loop.capabilities.is_sharded and bool(fit.scanner.allowlist.damaged(fit.model.weights))
 
     def _by_replay(self, error: Exception, record: StepRecord) -> Provocation | None:
-        sighting = Sighting(_fault_of(record))
-        with signals_held(plain_interrupt()) as signals:
-            return self._guard.diagnoser.provocation_of(self._inquiry.context(sighting, signals), error)
+        with self._inquiry.in_mid_step(_fault_of(record)) as context:
+            return self._guard.diagnoser.provocation_of(context, error)
 
     def _go_on(self, error: Exception, step: Callable[..., Any], args: tuple[Any, ...], has_issued_none: bool) -> Any:
         """Give the loop, and the other ranks, what they expect of a step. Its update will be skipped."""

@@ -14,11 +14,10 @@ from lightning_nanguard.detection import classify
 from lightning_nanguard.engine.fault_handler import FaultHandler
 from lightning_nanguard.engine.fit import Fit
 from lightning_nanguard.engine.guard_parts import GuardParts
-from lightning_nanguard.engine.inquiry import Inquiry, Sighting
+from lightning_nanguard.engine.inquiry import Inquiry
 from lightning_nanguard.engine.step_exceptions import NEVER_PROVOKED
 from lightning_nanguard.recovery import evacuation
 from lightning_nanguard.utils.errors import release_frames
-from lightning_nanguard.utils.signals import plain_interrupt, signals_held
 
 
 class UpdateExceptions:
@@ -83,12 +82,12 @@ class UpdateExceptions:
         return tuple(dict.fromkeys([*scanner.allowlist.damaged(self._fit.model.weights), *in_state]))
 
     def _by_replay(self, fault: Fault, error: Exception) -> Provocation | None:
-        with signals_held(plain_interrupt()) as signals:
-            return self._guard.diagnoser.provocation_of(self._inquiry.context(Sighting(fault), signals), error)
+        with self._inquiry.in_mid_step(fault) as context:
+            return self._guard.diagnoser.provocation_of(context, error)
 
     def _nobody_waits(self, fault: Fault) -> bool:
         """Other ranks may, in a collective that the optimizer had yet to make."""
         if self._fit.world.size == 1:
             return True
-        with signals_held(plain_interrupt()) as signals:
-            return self._guard.diagnoser.update_is_local(self._inquiry.context(Sighting(fault), signals))
+        with self._inquiry.in_mid_step(fault) as context:
+            return self._guard.diagnoser.update_is_local(context)

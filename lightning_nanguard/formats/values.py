@@ -24,7 +24,7 @@ from lightning_nanguard.core import arrays, batches, containers
 from lightning_nanguard.records import FormatError
 from lightning_nanguard.utils import tensors
 
-_PLAIN = (batches.ATOMS - {bytes}) | {torch.dtype, torch.Size}
+_PLAIN = (containers.ATOMS - {bytes}) | {torch.dtype, torch.Size}
 _COLLECTIONS: dict[str, Any] = {"bytes": bytes, "set": set, "frozenset": frozenset, "deque": deque}
 _SPANS: dict[str, Any] = {"range": range, "slice": slice}
 _CPU = torch.device("cpu")
@@ -44,7 +44,7 @@ def unsaved(value: Any) -> list[str]:
     def paths(value: Any, path: str, above: tuple[int, ...]) -> list[str]:
         if id(value) in left_out:
             return [path]
-        items = None if id(value) in above else batches.children(value)
+        items = None if id(value) in above else containers.children(value)
         below = (*above, id(value))
         return [found for key, child in items or () for found in paths(child, batches.joined(path, key), below)]
 
@@ -107,7 +107,7 @@ class _Encoder:
             return self._reference(value, is_weak=False) or self._leave_out(value)
         kind: type = type(value)
         is_data = isinstance(value, Mapping | list | tuple) or containers.is_record(value)
-        items = batches.children(value) if is_data or batches.holds_arrays(value) else None
+        items = containers.children(value) if is_data or batches.holds_arrays(value) else None
         if items is None:
             return self._leave_out(value)
         if not isinstance(value, dict | list | tuple):

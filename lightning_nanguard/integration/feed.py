@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_nanguard.core import batches, datasets
+from lightning_nanguard.core import batches, containers, datasets
 from lightning_nanguard.core.bad_samples import Exclusion
 from lightning_nanguard.core.delivery import BatchPart, Delivery, Loader
 from lightning_nanguard.core.enums import Split
@@ -154,5 +154,5 @@ def _paths_in(collection: Any, loaders: list[Any], path: str = "") -> list[str]:
     """Of each loader in a collection of them, which their batch mirrors."""
     if any(collection is loader for loader in loaders):
         return [path]
-    items = batches.children(collection) or ()
+    items = containers.children(collection) or ()
     return [found for key, item in items for found in _paths_in(item, loaders, f"{path}.{key}" if path else str(key))]

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_nanguard.core import batches
+from lightning_nanguard.core import batches, datasets
 from lightning_nanguard.core.enums import Phase
 from lightning_nanguard.data import indices
 from lightning_nanguard.diagnosis.verification import BatchSource, CannotLoad, IndicesHaveMoved
@@ -88,5 +88,4 @@ def _collated(part: SavedPart, loaders: Any) -> Any:
         raise IndicesHaveMoved(
             f"the data set has {now.size} samples and had {part.dataset_size}, so its indices have moved"
         )
-    fetch_all = getattr(now.dataset, "__getitems__", None)
-    return now.collate(fetch_all(list(part.indices)) if fetch_all else [now.dataset[index] for index in part.indices])
+    return now.collate(datasets.fetch(now.dataset, part.indices))

@@ -19,6 +19,7 @@ from lightning_nanguard.core.loop import StepSettings
 from lightning_nanguard.core.new_settings import Edit
 from lightning_nanguard.core.setup import OptimizerSetup
 from lightning_nanguard.core.state.tracker import StateTracker
+from lightning_nanguard.diagnosis import fidelity
 from lightning_nanguard.diagnosis.context import DiagnosisContext
 from lightning_nanguard.diagnosis.diagnose import diagnose
 from lightning_nanguard.diagnosis.edited_model import Differences, EditedModel
@@ -103,7 +104,7 @@ def _rendered(context: DiagnosisContext, verification: Verification, differences
             Diagnosis.without_replay(context.fault, context.history),
             cause=Cause.NOT_REPRODUCED,
             explanation=f"{verification.answer.value.capitalize()}: {verification.reason}.",
-            experiments=(Experiment("the same batch again", "finite", True),),
+            experiments=(Experiment(fidelity.AGAIN, "finite", True),),
             unfaithful=doubt,
         )
     else:

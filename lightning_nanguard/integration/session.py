@@ -98,20 +98,7 @@ class Session:
         guard = next((role for _, role in roles if isinstance(role, GuardRole)), None)
 
         self._keeper = self._guard or self._members[0]  # of what belongs to the run as a whole
-        incidents = guard.records.incidents if guard else []
-        dirpath = guard.settings.dirpath if guard else None
-        folder = run_folder(trainer, self.loop.world, dirpath, self._keeper._memory, incidents)
-        keepers = [self._guard] if self._guard else self._members  # the guard has the findings of all
-        earlier: list[Incident | Finding] = [*(finding for each in keepers for finding in each._findings), *incidents]
-        earlier.sort(key=lambda record: record.step)
-        allowlist = NonFiniteAllowlist()
-        if guard:
-            allowed = guard.records.memory.allowed
-            allowlist = NonFiniteAllowlist(guard.settings.allow_non_finite, allowed, finite_before_load)
-        findings = guard.records.findings if guard else None
-        fit = self.fit = Fit.build(self.loop, self.loop.world, folder, earlier, allowlist, findings)
-        fit.trend.load(next((m._memory["trend"] for m in self._members if "trend" in m._memory), []))
-        fit.progress.losses.load(self._keeper._memory.get("runaways", []))
+        fit = self.fit = self._build_fit(guard, finite_before_load)
         protection = Protection(fit, GuardParts.build(fit, guard.settings, guard.records)) if guard else None
         if protection and trains:
             resume(fit, protection.parts)
@@ -179,6 +166,24 @@ class Session:
                 _last_fits[self._trainer] = self.fit.progress.status()
             else:
                 self._close_evaluation(alone)
+
+    def _build_fit(self, guard: GuardRole | None, finite_before_load: Collection[str]) -> Fit:
+        """With what the members remember of earlier fits of the same run."""
+        incidents = guard.records.incidents if guard else []
+        dirpath = guard.settings.dirpath if guard else None
+        folder = run_folder(self._trainer, self.loop.world, dirpath, self._keeper._memory, incidents)
+        keepers = [self._guard] if self._guard else self._members  # the guard has the findings of all
+        earlier: list[Incident | Finding] = [*(finding for each in keepers for finding in each._findings), *incidents]
+        earlier.sort(key=lambda record: record.step)
+        allowlist = NonFiniteAllowlist()
+        if guard:
+            allowed = guard.records.memory.allowed
+            allowlist = NonFiniteAllowlist(guard.settings.allow_non_finite, allowed, finite_before_load)
+        findings = guard.records.findings if guard else None
+        fit = Fit.build(self.loop, self.loop.world, folder, earlier, allowlist, findings)
+        fit.trend.load(next((each._memory["trend"] for each in self._members if "trend" in each._memory), []))
+        fit.progress.losses.load(self._keeper._memory.get("runaways", []))
+        return fit
 
     def _close_evaluation(self, alone: bool) -> None:
         """If all was well, nothing is logged or said."""

@@ -20,6 +20,7 @@ from lightning_nanguard.core.state.undo import is_callbacks_log, is_spoiled, slo
 from lightning_nanguard.recovery.contents import Contents, key_of
 from lightning_nanguard.recovery.snapshot_values import SnapshotValues
 from lightning_nanguard.utils import tensors, torch_compat, wrappers
+from lightning_nanguard.utils.paths import is_within
 from lightning_nanguard.utils.signals import signals_held
 
 
@@ -160,7 +161,7 @@ def _lasting(settings: dict[str, Any], restored: dict[str, Any], is_scheduled: b
 
 
 def _holds_any(place: Place, paths: Collection[str]) -> bool:
-    return any(f"{path}.".startswith(f"{place.slot}.") for path in paths)
+    return any(is_within(path, place.slot) for path in paths)
 
 
 def _fits(target: Tensor, value: Tensor) -> bool:

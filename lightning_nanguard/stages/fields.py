@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_nanguard.core import batches
+from lightning_nanguard.core import batches, containers
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Layout:
         if not prefix:
             return set()
         parent, _, key = prefix.rpartition(".")
-        beside = [value for name, value in batches.children(self._at(parent)) or () if str(name) != key]
+        beside = [value for name, value in containers.children(self._at(parent)) or () if str(name) != key]
         lists = [value for value in beside if isinstance(value, list | tuple)]
         return {*map(len, lists), *(len(value) for value in beside if isinstance(value, Tensor) and value.ndim)}
 

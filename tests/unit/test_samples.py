@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import default_collate
 from torch_geometric.data import Batch, Data, HeteroData
 
-from lightning_nanguard.core import batches
+from lightning_nanguard.core import batches, containers
 from lightning_nanguard.core.samples import SampleView
 from tests.unit.test_batches import HOLDERS
 
@@ -88,7 +88,7 @@ def contents(value):
         return value.to_numpy().tolist()
     if hasattr(type(value), "tolist") and not batches.tensors_in(value).keys() - {""}:
         return value.tolist()
-    items = batches.children(value)
+    items = containers.children(value)
     if items is None:
         return value
     return {key: contents(child) for key, child in items if not str(key).startswith("_")}

@@ -22,7 +22,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torchmetrics import Metric, MetricCollection
 
-from lightning_nanguard.core.batches import ATOMS
+from lightning_nanguard.core.containers import ATOMS
 from lightning_nanguard.core.state.inventory import HeldIterator, Inventory
 from lightning_nanguard.core.state.nodes import Attributes, Items, SlotTable, Tail
 from lightning_nanguard.core.state.places import EACH_SLOT, MODEL, Found, Place, Role

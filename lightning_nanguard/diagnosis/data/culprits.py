@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,7 +9,6 @@ from itertools import zip_longest
 from numbers import Integral
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
@@ -27,6 +25,7 @@ from lightning_nanguard.diagnosis.data.variants import Rearranged, Variants, par
 from lightning_nanguard.diagnosis.replay.run import replay
 from lightning_nanguard.diagnosis.replay.terms import ReplayOverrides
 from lightning_nanguard.utils import norms, tensors
+from lightning_nanguard.utils.rng import RNGState
 
 _LOADS = 12  # of a sample that comes out differently each time, before it counts as always non-finite
 _REPLAYS = 4  # the same, for a finite one that must be run through the step
@@ -192,11 +191,7 @@ def _distinct_loads(reloader: Reloader, indices: list[Any]) -> list[Any]:
 @contextmanager
 def _other_draws(device: torch.device, seed: int) -> Iterator[None]:
     """The sandbox puts the generators back."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    RNGState.from_seed(seed, device).restore(device)
     yield
 
 

@@ -77,16 +77,16 @@ def explain(context: DiagnosisContext, record: StepRecord, diagnosis: Diagnosis)
         origin = replace(birth.origin, dtype=diagnosis.origin.dtype, path=diagnosis.origin.path)
         text = f"{_first(blame)} is finite as it is stored, and spoiled in {search.stage.value}. {birth.description}."
         advice = "make this line safe for the values that it meets, or leave such samples out before it"
-        return replace(diagnosis, origin=origin, explanation=f"{diagnosis.explanation} {text}", advice=advice)
+        return replace(diagnosis.with_sentence(text), origin=origin, advice=advice)
     if search.stage is None and blame and blame.is_by_chance:
         text = "The stored sample is clean: it was finite each time that it was loaded again."
         advice = "look at the random transforms, and at any hook that edits the batch before the step"
-        return replace(diagnosis, explanation=f"{diagnosis.explanation} {text}", advice=advice)
+        return replace(diagnosis.with_sentence(text), advice=advice)
     if search.stage is _Stage.DATA_SET and not (blame and blame.is_by_chance):
         text = f"{_first(blame)} is stored so: the data set always gives it non-finite, and no op makes that."
-        return replace(diagnosis, explanation=f"{diagnosis.explanation} {text}")
+        return diagnosis.with_sentence(text)
     if search.stage:
-        return replace(diagnosis, explanation=f"{diagnosis.explanation} It first appears in {search.stage.value}.")
+        return diagnosis.with_sentence(f"It first appears in {search.stage.value}.")
     return diagnosis
 
 

@@ -31,10 +31,7 @@ class Reloader:
         self._record = StepRecord(record.position, record.state, evaluation=record.evaluation)
 
     def fetch(self, indices: Sequence[Any]) -> Any:
-        dataset = self.loader.dataset
-        if getattr(dataset, "__getitems__", None):
-            return dataset.__getitems__(list(indices))
-        return [dataset[index] for index in indices]
+        return datasets.fetch(self.loader.dataset, indices)
 
     def collate(self, items: Any) -> Any:
         """A whole batch, in which the parts of any other loaders are the step's own."""

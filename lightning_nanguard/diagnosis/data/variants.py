@@ -12,11 +12,13 @@ from torch.utils.data import default_collate
 from lightning_nanguard.core import batches
 from lightning_nanguard.core.blame import stand_ins
 from lightning_nanguard.core.delivery import BatchPart, Loader
+from lightning_nanguard.core.enums import Split
 from lightning_nanguard.core.samples import SampleView
 from lightning_nanguard.core.steps import StepRecord
 from lightning_nanguard.diagnosis.context import DiagnosisContext
 from lightning_nanguard.diagnosis.data.reloader import Reloader
 from lightning_nanguard.utils import norms
+from lightning_nanguard.utils.paths import is_within
 
 
 class Variants(ABC):
@@ -72,7 +74,7 @@ class Rearranged(Variants):
         """The path of a batch field within this loader's part. None if it lies in another's."""
         if not self.path:
             return field
-        return field[len(self.path) + 1 :] if f"{field}.".startswith(f"{self.path}.") else None
+        return field[len(self.path) + 1 :] if is_within(field, self.path) else None
 
 
 class Recollated(Variants):
@@ -95,8 +97,8 @@ class Recollated(Variants):
 
 def parts_of(record: StepRecord) -> Sequence[BatchPart]:
     """A step whose batch did not come through the trainer's loaders has one part, without indices."""
-    split = record.evaluation.split.value if record.evaluation else "train"
-    return record.delivery.parts if record.delivery else [BatchPart(Loader(split))]
+    split = record.evaluation.split if record.evaluation else Split.TRAIN
+    return record.delivery.parts if record.delivery else [BatchPart(Loader(split.value))]
 
 
 def reloader_of(context: DiagnosisContext, record: StepRecord, part: BatchPart) -> Reloader | None:

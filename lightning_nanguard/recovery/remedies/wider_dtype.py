@@ -16,6 +16,7 @@ from lightning_nanguard.core.model_index import ModelIndex
 from lightning_nanguard.recovery.remedies.base import Remedy, RemedyContext, Trial, widening, wrap_region
 from lightning_nanguard.utils import tensors, torch_compat
 from lightning_nanguard.utils.patches import MethodPatch
+from lightning_nanguard.utils.paths import is_within
 
 
 @dataclass
@@ -51,7 +52,7 @@ class WiderModule(Remedy):
     def replaces(self, other: Remedy) -> bool:
         if not isinstance(other, WiderModule) or other.dtype.itemsize > self.dtype.itemsize:
             return False
-        return not self.module or f"{other.module}.".startswith(f"{self.module}.")
+        return not self.module or is_within(other.module, self.module)
 
     def attach(self, model: ModelIndex, undo: ExitStack) -> None:
         if self.module not in model.modules:
