@@ -170,7 +170,7 @@ def _at_op(evidence: Evidence) -> str | None:
     site = tried.nudge.target.site
     if tried.distorts:
         return f"{fix}, though that changes sound results too"
-    if site.user and site.library and site.called and site.called not in tried.nudge.target.op:
+    if site.user and site.library and site.called and site.called not in (tried.nudge.target.op or ""):
         fix += f" (that op is inside {site.called}, so use its own option for this, or change what you pass to it)"
     if evidence.kind is MechanismKind.DIVISION and not evidence.provenance.culprit.node:
         fix += ", or rewrite the formula without that division"

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from torch import Tensor
+
 from lightning_nanguard.core.diagnosis import Diagnosis, Origin
 from lightning_nanguard.core.enums import Cause, Phase
 from lightning_nanguard.core.steps import HookCall, StepRecord
@@ -69,8 +71,7 @@ def _from_the_start(context: DiagnosisContext, diagnosis: Diagnosis) -> Diagnosi
     if line:
         text += " The line shown is the last that sets it while the model is built."
         fix = "check the values that this line gives it, and any checkpoint or file that is loaded into it"
-    span = None if tensor is None else tensors.finite_range(tensor)
-    if span and max(map(abs, span)) > _GARBAGE:
+    if _largest(tensor) > _GARBAGE:
         fix += "; its finite values are wild too, as in memory from torch.empty that was never initialised"
     return replace(diagnosis, origin=Origin(source=line and source_line(line)), explanation=text, advice=fix)
 
@@ -103,12 +104,16 @@ def _replayed(context: DiagnosisContext, diagnosis: Diagnosis, hook: HookCall) -
 
 
 def _float16_hint(context: DiagnosisContext) -> str:
-    good = context.good_weights.get(context.fault.names[0])
-    span = None if good is None else tensors.finite_range(good)
-    largest = max(map(abs, span)) if span else 0.0
+    largest = _largest(context.good_weights.get(context.fault.names[0]))
     if largest <= 3e4:
         return ""
     return f" It had reached {largest:.5g}, and a cast to float16 makes inf of anything past 65504."
+
+
+def _largest(tensor: Tensor | None) -> float:
+    """The size of its largest finite element."""
+    span = None if tensor is None else tensors.finite_range(tensor)
+    return max(map(abs, span)) if span else 0.0
 
 
 def _where_to_look(context: DiagnosisContext) -> str:

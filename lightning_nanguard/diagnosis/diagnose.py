@@ -16,7 +16,6 @@ from lightning_nanguard.diagnosis import (
     experiments,
     fidelity,
     outliers,
-    raised,
     refusals,
     runaway,
     update,
@@ -49,7 +48,7 @@ def diagnose(context: DiagnosisContext, is_known: Callable[[Diagnosis], bool] = 
 
 def _explain_step(context: DiagnosisContext, diagnosis: Diagnosis, is_known: Callable[[Diagnosis], bool]) -> Diagnosis:
     if context.records and (error := context.records[-1].raised) and error.provocation is not Provocation.NON_FINITE:
-        diagnosis = raised.explain(context, context.records[-1], diagnosis)
+        diagnosis = refusals.explain(context, context.records[-1], diagnosis)
         return diagnosis if is_known(diagnosis) else refusals.followed_back(context, context.records[-1], diagnosis)
     record, result = _reproduce(context)
     if record is None or result.obstacle:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,13 +14,10 @@ from lightning_nanguard.core.model_index import ModelIndex
 from lightning_nanguard.core.new_settings import Edit, apply_edits
 from lightning_nanguard.core.setup import OptimizerSetup, attribute_nodes, schedulers_of
 from lightning_nanguard.core.state.inventory import Inventory
+from lightning_nanguard.diagnosis.layer_names import matched, shapes_of
 from lightning_nanguard.formats.frozen_tensors import FrozenTensor
 from lightning_nanguard.formats.saved_step import SavedStep
 from lightning_nanguard.utils import tensors, torch_compat
-
-_Shapes = Mapping[str, tuple[int, ...] | None]  # None for a lazy layer's
-_Layers = dict[str, tuple[Any, ...]]
-_NUMBER = re.compile(r"\b\d+\b")
 
 
 @dataclass
@@ -58,12 +53,12 @@ class EditedModel:
         self._keeps_dtype = keeps_dtype
         self._tensors = model.weights_and_buffers()
         self._tables = {node.place.path: node.container for node in attribute_nodes(inventory)}
-        self._names = _matched(saved.shapes, _shapes(model))  # the model's name for each saved tensor
+        self._names = matched(saved.shapes, shapes_of(model))  # the model's name for each saved tensor
         self.differences.added = [name for name in model.parameters if name not in self._names.values()]
         self.differences.removed = [name for name in saved.parameter_names if name not in self._names]
         if 2 * len(self.differences.removed) > len(saved.parameter_names):
             name = self.differences.removed[0]
-            now = _shapes(model).get(name, "missing")
+            now = shapes_of(model).get(name, "missing")
             raise ValueError(
                 f"`module` is not the model of this incident: {name} is {now}, and was {saved.shapes[name]}"
             )
@@ -176,48 +171,6 @@ def _put_parameter(parameter: Any, value: Tensor) -> Tensor | None:
         parameter.materialize(value.shape)
     parameter.data = value
     return before
-
-
-def _shapes(model: ModelIndex) -> _Shapes:
-    """A buffer's own shape may grow with the run."""
-    parameters = {name: tuple(model.shapes[name]) if name in model.shapes else None for name in model.parameters}
-    return parameters | dict.fromkeys(model.buffer_owners)
-
-
-def _matched(then: _Shapes, now: _Shapes) -> dict[str, str]:
-    layers = _renumbered(_layers(then), _layers(now))
-    taken = set(layers.values())
-    matched = {}
-    for name, shape in then.items():
-        layer, dot, key = name.rpartition(".")
-        target = layers.get(layer, layer) + dot + key
-        is_free = layer in layers or layer not in taken
-        if is_free and target in now and (None in (shape, now[target]) or shape == now[target]):
-            matched[name] = target
-    return matched
-
-
-def _renumbered(old: _Layers, new: _Layers) -> dict[str, str]:
-    """A layer that is put into a `Sequential`, or taken out, gives those after it other names but keeps their order."""
-    if old.items() <= new.items() or new.items() <= old.items():
-        return {}
-    fewer, more = sorted((old, new), key=len)
-    remaining = iter(more.items())
-    pairs = [(name, next((other for other, its in remaining if its == form), None)) for name, form in fewer.items()]
-    found = {name: other for name, other in pairs if other is not None}
-    if len(found) < len(fewer):
-        return {}
-    return found if fewer is old else {other: name for name, other in found.items()}
-
-
-def _layers(shapes: _Shapes) -> _Layers:
-    """In the order of their numbers, each with all else that tells it from its neighbours."""
-    held: dict[str, list[Any]] = defaultdict(list)
-    for name in sorted(shapes, key=lambda name: _NUMBER.sub(lambda number: number[0].zfill(9), name)):
-        layer, _, key = name.rpartition(".")
-        if shapes[name] is not None:
-            held[layer].append((key, shapes[name]))
-    return {layer: (_NUMBER.sub("", layer), *entries) for layer, entries in held.items()}
 
 
 def are_same(first: Any, second: Any) -> bool:

@@ -27,14 +27,14 @@ _JITTERS = (1e-6, 1e-4, 1e-2)  # of the mean of a matrix's diagonal
 
 @dataclass(frozen=True)
 class Target:
-    """One operand of all the ops of one name on one line. A name of "" stands for any that decomposes a matrix."""
+    """One operand of all the ops of one name on one line. A name of None stands for any that decomposes a matrix."""
 
     site: Site
-    op: str
+    op: str | None
     operand: int = 0
 
     def matches(self, call: Call, site: Site) -> bool:
-        if not self.op:
+        if self.op is None:
             return site.line == self.site.line and mechanisms.decomposes(call.name)
         lines = [(each.user, each.library, each.in_backward) for each in (site, self.site)]
         return lines[0] == lines[1] and squashed(call.name) == squashed(self.op) and not call.takes_lists
@@ -187,7 +187,7 @@ def proposed(provenance: Provenance, offence: Offence | None) -> list[Nudge]:
 
 
 def jitters(site: Site) -> list[Nudge]:
-    return [Jitter(Target(site, ""), share) for share in _JITTERS]
+    return [Jitter(Target(site, None), share) for share in _JITTERS]
 
 
 def _for_operand(provenance: Provenance, offence: Offence) -> list[Nudge]:
@@ -196,9 +196,10 @@ def _for_operand(provenance: Provenance, offence: Offence) -> list[Nudge]:
     target = Target(operation.site, operation.name, operand.position)
     node = operation.site.first_node or operation.node
     if node and node[-1].isdigit():  # the forward op is what the user can change
-        target = Target(operation.site, op_of_node(node))
+        forward_op = op_of_node(node)
+        target = Target(operation.site, forward_op)
         turn = offence.lineage.turn
-        if mechanisms.decomposes(target.op):
+        if mechanisms.decomposes(forward_op):
             return [Spread(target)]
         if turn and turn.operation.node and turn.operation.site.line == operation.site.line:
             return []  # the value was made inside the gradient's own formula

@@ -5,23 +5,76 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
-from lightning_nanguard.core.diagnosis import Diagnosis
-from lightning_nanguard.core.enums import Provocation
+from lightning_nanguard.core.diagnosis import Diagnosis, Origin
+from lightning_nanguard.core.enums import Cause, MechanismKind, Provocation
 from lightning_nanguard.core.steps import StepRecord
 from lightning_nanguard.diagnosis import advice, nudges, sentences, triggers
 from lightning_nanguard.diagnosis.context import DiagnosisContext
+from lightning_nanguard.diagnosis.data.blame import verdict_on
+from lightning_nanguard.diagnosis.observers import LastOps
+from lightning_nanguard.diagnosis.replay.run import replay
 from lightning_nanguard.diagnosis.replay.terms import FailedIn, ReplayOverrides, ReplayResult
 from lightning_nanguard.diagnosis.tracing import offence as offences
 from lightning_nanguard.diagnosis.tracing.dataflow import ancestors
 from lightning_nanguard.diagnosis.tracing.offence import Offence
+from lightning_nanguard.diagnosis.tracing.provenance import source_line
 from lightning_nanguard.diagnosis.tracing.sites import Site
 from lightning_nanguard.diagnosis.trials import Trials
 from lightning_nanguard.diagnosis.triggers import Suspect
+from lightning_nanguard.records import Experiment
 from lightning_nanguard.utils.patches import patch_for_this_thread
 
 _LINES_TO_RAISE = 8
+
+
+def explain(context: DiagnosisContext, record: StepRecord, diagnosis: Diagnosis) -> Diagnosis:
+    """With the line that raises, and the samples that it takes."""
+    assert record.raised is not None
+    watch = LastOps()
+    result = replay(context, record, ReplayOverrides(observer=watch))
+    site = result.raised_at
+    if site is None:
+        return replace(diagnosis, incomplete=result.obstacle or "the replay did not raise again")
+    verdict = verdict_on(context, record, None)
+    op = watch.failed_decomposition or watch.refusing_op
+    diagnosis = replace(
+        diagnosis,
+        place=site.module or None,
+        origin=Origin(op=op, source=site.user and source_line(site.user), module=site.module),
+        blame=verdict.blame,
+        experiments=(*diagnosis.experiments, *filter(None, [verdict.experiment])),
+    )
+    if record.raised.provocation is Provocation.SAMPLE:
+        text = f"All values are finite, and this code refuses the samples named: {record.raised.summary}"
+        fix = 'mend these samples or leave them out; NaNGuard(heal="all") drops them'
+        return replace(diagnosis, cause=Cause.BAD_INPUT, explanation=text, advice=fix)
+    return _as_numerical(context, record, diagnosis, is_decomposition=watch.failed_decomposition is not None)
+
+
+def _as_numerical(
+    context: DiagnosisContext, record: StepRecord, diagnosis: Diagnosis, is_decomposition: bool
+) -> Diagnosis:
+    assert record.raised is not None
+    wide = replay(context, record, ReplayOverrides(dtype=torch.float64))
+    experiment = Experiment("in float64", wide.obstacle or ("finite" if wide.finite else "fails too"), wide.finite)
+    text = f"All values are finite, and outside what this code can work on: {record.raised.summary}"
+    fix = "keep this line's operands inside the range that the exception names"
+    if is_decomposition:
+        fix = "keep the matrix well conditioned, as with a larger multiple of the identity or a higher noise floor"
+    if wide.finite:
+        text += " It is rounding that takes them there."
+        fix += ", or compute this part in float64"
+    return replace(
+        diagnosis,
+        cause=Cause.DOMAIN_ERROR,
+        origin=replace(diagnosis.origin, mechanism=MechanismKind.DOMAIN),
+        experiments=(*diagnosis.experiments, experiment),
+        explanation=text,
+        advice=fix,
+    )
 
 
 def followed_back(context: DiagnosisContext, record: StepRecord, diagnosis: Diagnosis) -> Diagnosis:

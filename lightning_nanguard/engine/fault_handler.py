@@ -164,14 +164,21 @@ class FaultHandler:
         return outcome, adopted
 
     def _adopt(self, remedy: Remedy, diagnosis: Diagnosis) -> bool:
-        with self._fit.errors.suppress_and_warn("applying a remedy"):
-            self._guard.remedies.adopt(remedy, diagnosis.signature, self._fit.model)
-            if not remedy.trains_again:
-                self._guard.diagnoser.known.forget_appearances()
-            if not remedy.acts_once:
-                self._samples.readmit(diagnosis)
-            return True
-        return False
+        """On all ranks or on none: ranks with other remedies in force would come to other trials."""
+        fit = self._fit
+        remedies = self._guard.remedies
+        is_applied = False
+        with fit.errors.suppress_and_warn("applying a remedy"):
+            remedies.adopt(remedy, diagnosis.signature, fit.model)
+            is_applied = True
+        if not fit.world.on_all_ranks(is_applied):
+            remedies.withdraw(remedy, fit.model)
+            return False
+        if not remedy.trains_again:
+            self._guard.diagnoser.known.forget_appearances()
+        if not remedy.acts_once:
+            self._samples.readmit(diagnosis)
+        return True
 
     def _conclude(self, diagnosis: Diagnosis, outcome: Outcome, refusal: Exception | None) -> None:
         incident = self._guard.ledger.add(diagnosis, outcome, self._step + 1)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, replace
-from importlib import import_module
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lightning_nanguard.core import batches
 from lightning_nanguard.core.diagnosis import Diagnosis
-from lightning_nanguard.core.enums import Cause, Phase, Split
+from lightning_nanguard.core.enums import Cause, Phase
 from lightning_nanguard.core.loop import StepSettings
 from lightning_nanguard.core.new_settings import Edit
 from lightning_nanguard.core.setup import OptimizerSetup
@@ -26,21 +23,17 @@ from lightning_nanguard.diagnosis.edited_model import Differences, EditedModel
 from lightning_nanguard.diagnosis.verification import Answer, Verification, Verifier, with_state
 from lightning_nanguard.formats import incident_folder
 from lightning_nanguard.formats.saved_step import SavedStep
-from lightning_nanguard.integration import compat, saved_batch
-from lightning_nanguard.integration.cli_config import Project, without_banner
+from lightning_nanguard.integration import saved_batch
+from lightning_nanguard.integration.cli_config import Project
+from lightning_nanguard.integration.idle_trainer import attached_trainer
 from lightning_nanguard.integration.loop import LightningLoop
-from lightning_nanguard.integration.namespaces import is_a, namespace_of
 from lightning_nanguard.records import Experiment, Incident
 from lightning_nanguard.reporting import text
 from lightning_nanguard.reporting.incidents import to_incident
 from lightning_nanguard.utils.errors import brief
-from lightning_nanguard.utils.rng import RNGState
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
-
-_STAGES = {Split.TRAIN: "training", Split.VALIDATION: "validating", Split.TEST: "testing", Split.PREDICT: "predicting"}
-_SETUP_STAGES = {Split.TEST: "test", Split.PREDICT: "predict"}  # as `setup` is told them. All others are "fit".
 
 
 def replay(folder: str | os.PathLike[str], module: LightningModule, *, data: Any = None) -> Incident:
@@ -69,7 +62,7 @@ def replay_project(folder: str, project: Project) -> Incident:
 
 def _replay(saved: SavedStep, module: Any, data: Any, new_settings: Mapping[str, Any]) -> Incident:
     settings = replace(saved.settings, **new_settings)
-    with _attached_trainer(module, settings, saved.fault.split, data) as trainer:
+    with attached_trainer(module, settings, saved.fault.split, data) as trainer:
         loop = LightningLoop(trainer)
         fresh = StateTracker(loop.topology)
         has_new_precision = settings.precision != saved.settings.precision
@@ -116,65 +109,6 @@ def _rendered(context: DiagnosisContext, verification: Verification, differences
         changes += [f"{verb} {text.listed(names)}"] if names else []
     notes = {"verdict": verification.reason} | ({"changed": "; ".join(changes)} if changes else {})
     return replace(to_incident(diagnosis.with_notes(notes)), verdict=verification.answer.value)
-
-
-@contextmanager
-def _attached_trainer(module: Any, settings: StepSettings, split: Split, data: Any) -> Iterator[Any]:
-    """With `data`, the module is also set up as a fit would do it."""
-    trainer = _idle_trainer(module, settings)
-    with ExitStack() as undo:
-        undo.callback(RNGState.capture(module.device).restore, module.device)
-        stage = _SETUP_STAGES.get(split, "fit")
-        compat.enter_stage(trainer, stage, _STAGES[split])
-        undo.callback(setattr, module, "trainer", None)
-        module.trainer = trainer
-        trainer.strategy.connect(module)
-        is_datamodule = is_a(data, "LightningDataModule")
-        compat.attach_datamodule(trainer, data if is_datamodule else None)
-        if is_datamodule:
-            undo.callback(setattr, data, "trainer", None)
-            data.setup(stage)
-        if is_datamodule or data is module:
-            module.setup(stage)
-            module.configure_model()
-            module.to(trainer.strategy.root_device)
-        trainer.precision_plugin.convert_module(module)
-        yield trainer
-
-
-def _idle_trainer(module: Any, settings: StepSettings) -> Any:
-    pl = import_module(namespace_of(module))
-    device_type = module.device.type
-    own_settings: dict[str, Any] = {}  # of a library's subclass of Trainer, which its steps may read
-    with suppress(RuntimeError, TypeError):  # the module has no trainer
-        own_settings = vars(module.trainer)
-    options = asdict(settings)
-    batches_per_epoch = options.pop("num_training_batches")
-    if settings.precision == "16-mixed":  # which the Trainer would turn into bf16 on the CPU
-        del options["precision"]
-        options["plugins"] = [pl.plugins.MixedPrecision("16-mixed", device_type, torch.amp.GradScaler(device_type))]
-
-    class IdleTrainer(pl.Trainer):  # type: ignore[name-defined]
-        """Steps and schedulers ask for the length of the run, which needs the data loader."""
-
-        num_training_batches = batches_per_epoch
-        estimated_stepping_batches = _planned_updates(settings)
-
-    with without_banner():
-        strategy = pl.strategies.SingleDeviceStrategy(module.device)
-        trainer = IdleTrainer(strategy=strategy, accelerator="cpu", barebones=True, **options)
-    for name, value in own_settings.items():
-        if not name.startswith("_") and name not in vars(trainer) and not hasattr(IdleTrainer, name):
-            setattr(trainer, name, value)
-    return trainer
-
-
-def _planned_updates(settings: StepSettings) -> int:
-    limits = [settings.max_steps] if settings.max_steps > 0 else []
-    if (settings.max_epochs or 0) > 0 and math.isfinite(settings.num_training_batches):
-        per_epoch = math.ceil(settings.num_training_batches / settings.accumulate_grad_batches)
-        limits.append(per_epoch * (settings.max_epochs or 0))
-    return min(limits, default=10**6)
 
 
 def _trainer_edits(old: StepSettings, new: StepSettings, given: Mapping[str, Any]) -> list[Edit]:

@@ -14,7 +14,7 @@ from lightning_nanguard.integration.hooks import HookRelay
 from lightning_nanguard.integration.run_length import Length, Span
 from lightning_nanguard.stages import resize
 from lightning_nanguard.stages.fields import Fields
-from lightning_nanguard.stages.plan import Ramp, Size, Stage
+from lightning_nanguard.stages.plan import Ramp, Size, Stage, Unit
 from lightning_nanguard.stages.warm_up import scale_rate
 from lightning_nanguard.utils.patches import MethodPatch
 
@@ -40,12 +40,11 @@ class StagedFit:
     """A stage is entered when its first batch reaches the device, which is also the case after a resume in mid-epoch.
 
     Args:
-        unit: That of the stages' starts, "epoch" or "step".
         undo: Takes its patches off the trainer.
     """
 
     def __init__(
-        self, trainer: Any, unit: str, stages: list[Stage], fields: Fields, resizes_validation: bool, undo: ExitStack
+        self, trainer: Any, unit: Unit, stages: list[Stage], fields: Fields, resizes_validation: bool, undo: ExitStack
     ) -> None:
         self._trainer = trainer
         self._unit = unit
@@ -108,7 +107,7 @@ class StagedFit:
         progress = self._progress
         done = compat.batches_done(trainer)
         self._epoch_length = self._epoch_length or trainer.num_training_batches
-        due = self._stage_at(trainer.current_epoch if self._unit == "epoch" else done)
+        due = self._stage_at(trainer.current_epoch if self._unit == Unit.EPOCH else done)
         if due > progress.stage:
             self._enter(due)
             progress.began = done
@@ -180,7 +179,7 @@ class StagedFit:
         """Until the next fresh schedule, or the end of the run."""
         later = self._stages[self._progress.stage + 1 :]
         end = next((stage.start for stage in later if stage.restarts_schedule), None)
-        if self._unit == "step":
+        if self._unit == Unit.STEP:
             return run_length.remaining(self._trainer, end_batch=end)
         batches_in = self._batch_sizes.batches_in if self._batch_sizes else None
         return run_length.remaining(self._trainer, batches_in, end_epoch=end)
@@ -198,7 +197,7 @@ class StagedFit:
         trainer = self._trainer
         stage, following = self._stages[self._progress.stage : self._progress.stage + 2]
         now: float = batches_done
-        if self._unit == "epoch":
+        if self._unit == Unit.EPOCH:
             length = trainer.num_training_batches
             in_epoch = trainer.fit_loop.epoch_loop.batch_progress.current.processed
             now = trainer.current_epoch + (in_epoch / length if math.isfinite(length) else 0)

@@ -80,6 +80,12 @@ class RemedyManager:
         elif remedy.trial is Trial.NEXT_STEP:  # if the fault returns, this was not its cause
             self._withdrawn.append(remedy)
 
+    def withdraw(self, remedy: Remedy, model: ModelIndex) -> None:
+        """It is not proposed again."""
+        for adopted in [adopted for adopted in self._adopted if adopted.remedy is remedy]:
+            self._remove(adopted, model)
+        self._withdrawn.append(remedy)
+
     def leave_rate_to_user(self, model: ModelIndex) -> list[Remedy]:
         """Take off the remedies that set the learning rate, and give them."""
         removed = [adopted for adopted in self._adopted if adopted.remedy.sets_rate]
@@ -95,8 +101,7 @@ class RemedyManager:
             previous = adopted.returned_at
             adopted.returned_at = step
             if previous is not None and step - previous <= _SOON:
-                self._remove(adopted, model)
-                self._withdrawn.append(adopted.remedy)
+                self.withdraw(adopted.remedy, model)
                 return adopted.remedy
         return None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
 from lightning_nanguard.utils import arguments
@@ -22,6 +23,13 @@ _KEYS = (
     "freeze",
     "unfreeze",
 )
+
+
+class Unit(StrEnum):
+    """What the starts of the stages count. A pickle may hold it as plain text, so it is compared with `==`."""
+
+    EPOCH = "epoch"
+    STEP = "step"
 
 
 @dataclass(frozen=True)
@@ -69,11 +77,10 @@ class Ramp:
         return min(start + distance, end) if start < end else max(start - distance, end)
 
 
-def parse(entries: Any) -> tuple[str, list[Stage]]:
-    """The unit of the starts, "epoch" or "step", and the stages."""
+def parse(entries: Any) -> tuple[Unit, list[Stage]]:
     if not isinstance(entries, Sequence) or not entries or not all(isinstance(entry, Mapping) for entry in entries):
         arguments.refuse("stages", entries, "a list of mappings, such as [{'epoch': 0, 'size': 64}]")
-    unit = "step" if "step" in entries[0] else "epoch"
+    unit = Unit.STEP if "step" in entries[0] else Unit.EPOCH
     stages = [Stage(-1, None, [], [], 0)]
     for index, entry in enumerate(entries):
         stages.append(_stage(f"stages[{index}]", entry, unit, stages[-1]))
@@ -85,12 +92,12 @@ def parse(entries: Any) -> tuple[str, list[Stage]]:
     return unit, stages
 
 
-def _stage(name: str, entry: Mapping[str, Any], unit: str, previous: Stage) -> Stage:
+def _stage(name: str, entry: Mapping[str, Any], unit: Unit, previous: Stage) -> Stage:
     if unknown := [key for key in entry if key not in _KEYS]:
         arguments.refuse(name, unknown[0], f"a mapping whose keys are among {', '.join(_KEYS)}")
     if unit not in entry or ("epoch" in entry and "step" in entry):
         arguments.refuse(name, dict(entry), "started by `epoch` or by `step`, the same in every stage")
-    if "batch_size" in entry and unit == "step":
+    if "batch_size" in entry and unit == Unit.STEP:
         arguments.refuse(name, dict(entry), "started by `epoch`, since a batch size changes only between epochs")
     lr_factor = entry.get("lr_factor", previous.lr_factor)
     if not 0 < arguments.number(f"{name}.lr_factor", lr_factor, 0) < float("inf"):

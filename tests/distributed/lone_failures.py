@@ -8,33 +8,37 @@ import torch.distributed as dist
 
 from lightning_nanguard import NaNGuard
 from lightning_nanguard.core.world import RankFailed, World
-from lightning_nanguard.recovery.remedies.gradients import ClearStaleGradients
+from lightning_nanguard.recovery.remedies.gradients import NeutraliseGradient
 from tests import kit
 from tests.data.test_update_exceptions import Whitening, normalised
 from tests.distributed import runs
 
 
-def fail_on_rank_1(*_):
+def fail_on_rank_1():
     if dist.get_rank() == 1:
         raise MemoryError("only rank 1 fails")
-    return ()
 
 
-def in_choosing_a_remedy():
-    """The fault recurs, so that rank 0 goes on to the trials."""
-    guard = NaNGuard(heal="all", max_lost_share=1.0)
+class Recurring(runs.Net):
+    """Its fault recurs, and `NeutraliseGradient` cures it."""
 
-    class Net(runs.Net):
-        def train_dataloader(self):
-            return kit.loader(kit.data(8, {3: "gradient", 4: "gradient"}, samples=kit.EVERY_SAMPLE))
+    def train_dataloader(self):
+        return kit.loader(kit.data(8, {3: "gradient", 4: "gradient"}, samples=slice(4)))
 
-    with (
-        mock.patch.object(ClearStaleGradients, "propose", fail_on_rank_1),
-        warnings.catch_warnings(record=True) as said,
-    ):
-        state = runs.digest(runs.fit(Net(), guard))
-    warned = any("choosing a remedy failed" in str(each.message) for each in said)
-    return {"actions": [incident.action for incident in guard.incidents], "warned": warned, "state": state}
+
+def in_a_remedy(method):
+    """`attach` must get through the trial, which rank 0 runs."""
+    guard = NaNGuard(heal="all", max_lost_share=0.4)
+    original = getattr(NeutraliseGradient, method)
+
+    def failing(*args):
+        fail_on_rank_1()
+        return original(*args)
+
+    with mock.patch.object(NeutraliseGradient, method, failing), warnings.catch_warnings(record=True) as said:
+        state = runs.digest(runs.fit(Recurring(), guard))
+    warned = [str(each.message).split(" failed")[0] for each in said if "only rank 1" in str(each.message)]
+    return {"remedies": [each.remedy for each in guard.incidents if each.remedy], "state": state, "warned": warned}
 
 
 def in_nested_work():

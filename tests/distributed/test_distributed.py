@@ -60,7 +60,8 @@ OTHERS = [
     "weights_of_one_rank",
     "overflow_on_one_rank",
     "failing_logger_on_rank_1",
-    "distributed.lone_failures.in_choosing_a_remedy",
+    "distributed.lone_failures.in_a_remedy:propose",
+    "distributed.lone_failures.in_a_remedy:attach",
     "distributed.lone_failures.in_nested_work",
     "distributed.lone_failures.in_the_optimizer",
     "distributed.unusual.collectives_in_a_replay",
@@ -260,9 +261,16 @@ def test_four_ranks(tmp_path_factory):
 
 
 def test_work_with_collectives_that_fails_on_one_rank_is_given_up_by_all(ddp):
-    result = alike(ddp("distributed.lone_failures.in_choosing_a_remedy"))
-    assert (result["actions"], result["warned"]) == (["skip"] * 4, True)
+    result = alike(ddp("distributed.lone_failures.in_a_remedy:propose"))
+    assert (result["remedies"], result["warned"]) == ([], ["NaNGuard: choosing a remedy"])
     assert ddp("distributed.lone_failures.in_nested_work") == [[[0, 1], [0, 1]]] * 2
+
+
+def test_a_remedy_that_one_rank_cannot_apply_is_in_force_on_none(ddp):
+    first, second = ddp("distributed.lone_failures.in_a_remedy:attach")
+    assert second["warned"] == ["NaNGuard: applying a remedy"]
+    assert (first["remedies"], first["state"]) == (second["remedies"], second["state"])
+    assert "neutralise-gradient" not in first["remedies"]
 
 
 def test_an_exception_in_the_optimizer_of_one_rank_is_rolled_back_by_all(ddp):

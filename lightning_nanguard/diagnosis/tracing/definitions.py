@@ -13,6 +13,7 @@ from lightning_nanguard.core.model_index import ModelIndex
 from lightning_nanguard.diagnosis.tracing.sites import Code, CodeOwners, Line
 from lightning_nanguard.diagnosis.tracing.spelling import parsed
 
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning")
 _REGISTERING = ("register_buffer", "register_parameter")
 _ADDING = ("append", "appendleft", "extend", "insert", "update", "add")
 
@@ -46,8 +47,7 @@ def writers_of(model: ModelIndex, path: str) -> Writers:
 def attributes_read(line: Line) -> list[list[str]]:
     """Such as ["hparams", "tau"] for `self.hparams.tau`, in the function around a line. The nearest come first."""
     file, number = line
-    functions = (node for node in ast.walk(parsed(file)) if isinstance(node, ast.FunctionDef))
-    around = [function for function in functions if function.lineno <= number <= (function.end_lineno or 0)]
+    around = [function for function in _functions_in(file) if function.lineno <= number <= (function.end_lineno or 0)]
     reads = [node for function in around[:1] for node in ast.walk(function) if isinstance(node, ast.Attribute)]
     reads.sort(key=lambda node: abs(node.lineno - number))
     return [_chain(node)[1:] for node in reads if _starts_at_self(node)]
@@ -63,22 +63,21 @@ def _holders(model: ModelIndex, names: list[str]) -> Iterator[Any]:
 
 
 def _methods(cls: type) -> Iterator[tuple[str, ast.FunctionDef]]:
-    """Those of a base class first."""
-    for base in reversed(cls.__mro__):
-        for member in vars(base).values():
-            code = getattr(inspect.unwrap(member), "__code__", None) if inspect.isfunction(member) else None
-            if code is not None and base.__module__.partition(".")[0] not in (
-                "torch",
-                "lightning",
-                "pytorch_lightning",
-            ):
-                functions = (node for node in ast.walk(parsed(code.co_filename)) if isinstance(node, ast.FunctionDef))
-                for function in functions:
-                    if (
-                        min([function.lineno, *(node.lineno for node in function.decorator_list)])
-                        == code.co_firstlineno
-                    ):
-                        yield code.co_filename, function
+    """With the file of each. Those of a base class come first."""
+    bases = [base for base in reversed(cls.__mro__) if base.__module__.partition(".")[0] not in _FRAMEWORKS]
+    members = [member for base in bases for member in vars(base).values() if inspect.isfunction(member)]
+    for code in filter(None, (getattr(inspect.unwrap(member), "__code__", None) for member in members)):
+        for function in _functions_in(code.co_filename):
+            if _first_line(function) == code.co_firstlineno:
+                yield code.co_filename, function
+
+
+def _functions_in(file: str) -> Iterator[ast.FunctionDef]:
+    return (node for node in ast.walk(parsed(file)) if isinstance(node, ast.FunctionDef))
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return min([function.lineno, *(decorator.lineno for decorator in function.decorator_list)])
 
 
 def _called_from_constructor(functions: list[ast.FunctionDef]) -> set[str]:

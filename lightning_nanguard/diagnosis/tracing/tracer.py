@@ -6,9 +6,8 @@ the symptom.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -16,18 +15,17 @@ from torch import Tensor
 
 from lightning_nanguard.core.enums import MechanismKind
 from lightning_nanguard.diagnosis.tracing import mechanisms
-from lightning_nanguard.diagnosis.tracing.call import REFUSALS, Call
+from lightning_nanguard.diagnosis.tracing.call import Call
 from lightning_nanguard.diagnosis.tracing.dataflow import Dataflow, Operation, Source
+from lightning_nanguard.diagnosis.tracing.operands import BadOperands, RanOp, born_here, note_absorption, parent_of
 from lightning_nanguard.diagnosis.tracing.sites import Site, Sites
 from lightning_nanguard.diagnosis.tracing.spelling import op_of_node
-from lightning_nanguard.diagnosis.tracing.traced_op import Absorption, Birth, TracedOp
+from lightning_nanguard.diagnosis.tracing.traced_op import Birth, TracedOp
 from lightning_nanguard.diagnosis.tracing.unsaved import UnsavedState
 from lightning_nanguard.utils import norms, tensors, torch_compat
 from lightning_nanguard.utils.tensors import address
 
 _OVERWRITING = ("copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential")
-
-_Bad = list[tuple[Tensor, TracedOp]]
 
 
 class Editor(Protocol):
@@ -36,25 +34,6 @@ class Editor(Protocol):
     def edited(self, call: Call, site: Site, node: int | None) -> Call: ...
 
     def mend(self, call: Call, site: Site, outputs: Sequence[Tensor]) -> None: ...
-
-
-@dataclass(frozen=True)
-class _Ran:
-    """An op that has run.
-
-    Attributes:
-        values: Its operands as they were before.
-        bad: Those of them that are non-finite.
-    """
-
-    live: Call
-    values: list[Tensor]
-    operation: Operation
-    bad: _Bad
-
-    @functools.cached_property
-    def call(self) -> Call:
-        return self.live.with_inputs(self.values)
 
 
 class Tracer:
@@ -121,7 +100,7 @@ class Tracer:
             bad = [(value, known[id(tensor)]) for tensor, value in zip(part.inputs, values) if id(tensor) in known]
             if torch.Tag.data_dependent_output in call.op.tags and [t.dtype for t in part.inputs] == [torch.bool]:
                 self.last_check = operation
-            ran = _Ran(part, values, operation, bad)
+            ran = RanOp(part, values, operation, bad)
             self._note_infinities(operation, part, known)
             viewed = set(map(address, _read(part))) - {0}  # such ops as unsafe_split give views without saying so
             for position, output in enumerate(outputs):
@@ -142,7 +121,7 @@ class Tracer:
         if call.name == "empty_like" and (like := self._event_of(call.inputs[0])):
             self._shaped_like[operation.index] = like
 
-    def _note(self, ran: _Ran, position: int, output: Tensor, is_partial: bool) -> None:
+    def _note(self, ran: RanOp, position: int, output: Tensor, is_partial: bool) -> None:
         call = ran.live
         operation = ran.operation
         if output.dtype in tensors.HALF:
@@ -156,7 +135,7 @@ class Tracer:
             if not is_partial:
                 self._events.pop(address(output), None)
             if not position and operation.node is None:
-                _note_absorption(ran, output)
+                note_absorption(ran, output)
         else:
             event = self._event(call.name, output)
             event.site = operation.site
@@ -168,13 +147,13 @@ class Tracer:
                 self._events[address(output)] = event
         self._flow.note_write(operation, position, output, is_partial)
 
-    def _link(self, event: TracedOp, ran: _Ran, position: int, output: Tensor) -> None:
+    def _link(self, event: TracedOp, ran: RanOp, position: int, output: Tensor) -> None:
         call = ran.call
         event.magnitude = max(map(mechanisms.magnitude, call.inputs), default=0.0) or None
         values = output if tensors.is_dense(output) else tensors.floats(output)
         assert values is not None
         dense = all(map(tensors.is_dense, (*call.inputs, output)))
-        born = _born_here(values, ran, dense)
+        born = born_here(values, ran, dense)
         if born.any():
             event.mechanism = mechanisms.of_birth(call, values, born)
             if call.name == "scalar_tensor" and self._decomposition and self._order - self._decomposition[0] <= 3:
@@ -195,20 +174,20 @@ class Tracer:
                 for tensor in call.inputs
                 if tensor.numel()
             ]
-        parent = _parent(event, ran, values)
+        parent = parent_of(event, ran, values)
         event.descend_from(parent)
         event.deliberate = parent.deliberate and not event.nan
         if event.nan and not parent.nan and dense:
             event.mechanism = mechanisms.of_first_nan(call)
             event.operands = _ranges(call.inputs)
         elif not event.nan and dense and ran.operation.node is None and call.is_pointwise:
-            _note_absorption(ran, output)
+            note_absorption(ran, output)
 
     def _birth(self, operation: Operation, position: int, born: Tensor) -> Birth:
         forward = self._flow.maker_of(operation.number, op_of_node(operation.node)) if operation.node else None
         return Birth(operation, position, born.cpu(), forward)
 
-    def _unseen(self, ran: _Ran) -> _Bad:
+    def _unseen(self, ran: RanOp) -> BadOperands:
         """Non-finite operands that no op has made: a global, a tensor in a closure, or the work of a custom kernel."""
         found = []
         for tensor, value in zip(ran.live.inputs, ran.values):
@@ -257,51 +236,6 @@ def _read(call: Call) -> list[Tensor]:
     if not call.reads_values:
         return []
     return call.inputs[1:] if call.name in _OVERWRITING and call.written else call.inputs
-
-
-def _born_here(output: Tensor, ran: _Ran, dense: bool) -> Tensor:
-    """Marks the non-finite elements that no non-finite operand explains."""
-    born = ~output.isfinite()
-    elementwise = dense and ran.call.is_pointwise and ran.call.name not in ("masked_fill", "where", "copy")
-    for operand, _ in ran.bad:
-        born = born & (operand.isfinite().to(born.device) if elementwise and operand.ndim <= born.ndim else False)
-    return born
-
-
-def _parent(event: TracedOp, ran: _Ran, output: Tensor) -> TracedOp:
-    """Of several non-finite operands, the one that matters: the result changes when it is made finite."""
-    bad = ran.bad
-    if _can_run_again(ran.call) and len({parent.root for _, parent in bad}) > 1 and output.numel() == event.size:
-        bad = [(tensor, parent) for tensor, parent in bad if _matters(ran.call, tensor, output)] or bad
-    parents = [parent for _, parent in bad]
-    return min(parents, key=lambda p: (p.deliberate, p.node is None, event.nan and not p.nan, p.root.order))
-
-
-def _matters(call: Call, operand: Tensor, output: Tensor) -> bool:
-    result = _result_with(call, operand, lambda tensor: tensor.nan_to_num(1.0, 1.0, -1.0), output)
-    return result is None or not (result.isnan().equal(output.isnan()) and result.isinf().equal(output.isinf()))
-
-
-def _note_absorption(ran: _Ran, output: Tensor) -> None:
-    """An op has computed with an infinity if a NaN in its place would have spoiled an element that is now finite."""
-    for operand, event in ran.bad:
-        if event.nan or event.deliberate or event.root.absorbed or not _can_run_again(ran.call):
-            continue
-        result = _result_with(ran.call, operand, lambda tensor: tensor.masked_fill(tensor.isinf(), torch.nan), output)
-        if result is not None and (result.isnan() & output.isfinite()).any():
-            event.root.absorbed = Absorption(ran.call.name, ran.operation.site)
-
-
-def _can_run_again(call: Call) -> bool:
-    return all(map(tensors.is_dense, call.inputs)) and not call.is_random
-
-
-def _result_with(call: Call, operand: Tensor, change: Callable[[Tensor], Tensor], output: Tensor) -> Tensor | None:
-    try:
-        results = call.with_inputs([change(each) if each is operand else each for each in call.inputs]).evaluate()
-    except REFUSALS:
-        return None
-    return next((result.to(output.device) for result in results if result.shape == output.shape), None)
 
 
 def _is_whole(tensor: Tensor) -> bool:
