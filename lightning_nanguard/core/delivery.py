@@ -29,7 +29,7 @@ class Loader:
     rank: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class BatchPart:
     """What one loader gave for a batch.
 
@@ -43,7 +43,7 @@ class BatchPart:
     kept_out: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Delivery:
     """A batch as its loaders gave it.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ def logged_name(monitored: str) -> str:
     return _SUFFIXES.sub("", monitored)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_loss(name: str) -> bool:
     """Such as "val_loss" or "loss/test", which a step logs in place of returning it. A part of the loss is not."""
     return set(re.findall(r"[a-z0-9]+", name.lower())) - _BESIDE_LOSS == {"loss"}
@@ -112,9 +114,10 @@ class EvaluationStep:
 
 
 def edited_in_place(before: SavedState) -> list[Change]:
-    """Of the tensors that were copied. One from inference mode does not show an edit, so a metric's always counts."""
+    """Of the floats that were copied. One from inference mode does not show an edit, so a metric's always counts."""
     copies = before.tensor_copies
     copied = [found for found in before.inventory.tensors if id(found.value) in copies]
+    copied = [found for found in copied if found.value.is_floating_point() or found.value.is_complex()]
     versions = torch_compat.versions([found.value for found in copied])
     return [
         Change(found.place, [copies[id(found.value)]], [found.value])

@@ -29,7 +29,7 @@ NO_FLAGS = SyncedFlags(0)
 MIN_USABLE_SCALE = 2.0**-6  # a healthy run with large gradients may settle a little below 1, but not this far
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Update:
     """An optimizer is about to apply its gradients.
 
@@ -89,7 +89,7 @@ class LocalHealth:
         return [i for i, rate in enumerate(self.rates) if isinstance(rate, complex) or not math.isfinite(rate or 0)]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Health:
     """One host read. But for `local` and `scale.overflowed_here`, it is the same on every rank.
 
@@ -131,7 +131,7 @@ class Health:
         return not (self.step_is_finite and self.state_is_finite) or SyncedFlags.INVALID_RATE in self.flags
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Observation:
     """The check of an update, and what becomes of it.
 

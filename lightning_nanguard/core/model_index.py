@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -84,7 +84,8 @@ class ModelIndex:
 
     def is_current(self, held: Held) -> bool:
         """Whether all that can change without a change to a module's tables is as it was."""
-        return self._fingerprint == self._take_fingerprint(held)
+        have_their_shapes = all(map(eq, map(_shape, self._sized), self.shapes.values()))
+        return have_their_shapes and self._fingerprint == self._take_fingerprint(held)
 
     def qualified(self, module: nn.Module, key: str) -> str:
         prefix = self.module_names[id(module)]
@@ -142,7 +143,6 @@ class ModelIndex:
         groups = [group for optimizer in self.optimizers.main for group in optimizer.param_groups]
         return (
             list(map(_requires_grad, self._sized)),
-            list(map(_shape, self._sized)),
             list(map(type, self._lazy)),
             [list(map(id, group["params"])) for group in groups],
             set(map(id, [*held.optimizers, *held.schedulers, *held.scalers])),

@@ -56,7 +56,7 @@ class OptimizerIndex:
 
     def outer(self, optimizer: Any) -> Optimizer | None:
         """The main optimizer that is this one, or wraps it."""
-        return self._outer.get(id(self._unwrap(optimizer)))
+        return self._outer.get(id(optimizer)) or self._outer.get(id(self._unwrap(optimizer)))
 
     def is_scheduled(self, optimizer: Optimizer) -> bool:
         driven = (item for scheduler in self._schedulers for item in vars(scheduler).values())

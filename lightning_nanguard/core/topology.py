@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+
+from lightning_nanguard.utils.patches import Patch
 
 
 class Partition(Protocol):
@@ -30,8 +31,8 @@ class Partition(Protocol):
     def gradients(self) -> dict[str, Tensor]:
         """Of the coming update, by name."""
 
-    def updating_through_optimizer(self) -> AbstractContextManager[None]:
-        """Within it, an update of the strategy's is applied only if `optimizer.step` runs."""
+    def updating_through_optimizer(self) -> Patch:
+        """While it is applied, an update of the strategy's is applied only if `optimizer.step` runs."""
 
     def publish_weights(self) -> None:
         """Make the module's weights from the master weights. A collective."""

@@ -58,8 +58,10 @@ class Series:
         self.floor = 1e-30  # a change smaller than this is nothing beside the run's other losses or gradients
 
     def add(self, step: int, value: float) -> Level:
-        level = self._level_of(value)
-        if level is not Level.HIGH:
+        if value > self._high_above:
+            level = Level.HIGH
+        else:
+            level = Level.RAISED if value > self._raised_above else Level.USUAL
             self.values.append(value)
         if not self._block:
             self._block_start = step
@@ -89,11 +91,6 @@ class Series:
         self._high_above = self.median + max((self._factor - 1) * size, 8 * spread)
         if len(self.blocks) >= 3:
             self._refresh_slow_trend()
-
-    def _level_of(self, value: float) -> Level:
-        if value > self._high_above:
-            return Level.HIGH
-        return Level.RAISED if value > self._raised_above else Level.USUAL
 
     def _refresh_slow_trend(self) -> None:
         starts, levels = zip(*self.blocks)
@@ -166,7 +163,10 @@ class Trend:
     @property
     def growth(self) -> Series | None:
         """A series that has risen slowly and far, and is still rising."""
-        return next((series for pair in self._series.values() for series in pair if series.growing), None)
+        for losses, norms in self._series.values():
+            if losses.growing or norms.growing:
+                return losses if losses.growing else norms
+        return None
 
     @property
     def onset(self) -> int | None:

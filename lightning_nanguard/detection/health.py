@@ -24,6 +24,7 @@ from lightning_nanguard.core.world import World
 from lightning_nanguard.detection.probes import HookProbe, Probe, UpdateProbe, WriteLog
 from lightning_nanguard.detection.scanner import StateScanner
 from lightning_nanguard.utils import norms, sharding, tensors, torch_compat
+from lightning_nanguard.utils.joining import Joiner
 
 _LARGE = 2**24  # frozen elements. More are checked only in a full check, or once a step has failed.
 _FLAGS = list(SyncedFlags)
@@ -41,7 +42,7 @@ class _Totals(NamedTuple):
     found_inf: float
 
 
-@dataclass
+@dataclass(slots=True)
 class _Terms:
     """The scalars behind each of the totals, on the device."""
 
@@ -51,7 +52,8 @@ class _Terms:
     found_inf: list[Tensor]
 
     def totals(self, zero: Tensor) -> Tensor:
-        losses, gradient_norms, state, found_inf = (torch.stack([zero, *terms]) for terms in vars(self).values())
+        groups = self.losses, self.gradient_norms, self.state, self.found_inf
+        losses, gradient_norms, state, found_inf = (torch.stack([zero, *terms]) for terms in groups)
         return torch.stack([losses.sum(), gradient_norms.square().sum(), state.sum() * 0, found_inf.sum()])
 
 
@@ -171,7 +173,8 @@ class HealthChecker:
     def _read(self, terms: _Terms, flags: SyncedFlags, own: list[Tensor]) -> tuple[_Totals, SyncedFlags, list[float]]:
         """The totals and the flags of all ranks, and this rank's `own` scalars. One rank alone adds up on the host."""
         if self._world.size == 1:
-            losses, gradient_norms, state, found_inf, values = self._to_host([*vars(terms).values(), own])
+            groups = [terms.losses, terms.gradient_norms, terms.state, terms.found_inf, own]
+            losses, gradient_norms, state, found_inf, values = self._to_host(groups)
             squared_norm = sum(map(mul, gradient_norms, gradient_norms))
             return _Totals(sum(losses), squared_norm, sum(state), sum(found_inf)), flags, values
         shared = torch.cat([terms.totals(self._zero), self._flag_vector(flags)])
@@ -199,7 +202,8 @@ class HealthChecker:
         if self._capabilities.is_sharded:
             return self._norms_of_shards(parameters_of(update.optimizer))
         gradients = [gradient for gradient in map(_grad, parameters_of(update.optimizer)) if gradient is not None]
-        return norms.partial_norms(gradients, self._world.device)
+        joiner = self._current_plan().gradient_joiners[id(update.optimizer)]
+        return norms.partial_norms(joiner.joined(gradients), self._world.device)
 
     def _norms_of_shards(self, parameters: list[Tensor]) -> list[Tensor]:
         """Scaled so that the sum of squares over all ranks counts each element once, however many hold it."""
@@ -238,7 +242,7 @@ class HealthChecker:
             extras = self._scanner.extras(self._scanner.tracker.inventory, after_validation)
             moments = [found.value for found in self._scanner.optimizer_state()]
             results += plan.large_frozen.run()
-            results += Probe(extras, self._scanner.allowlist, self._world.device).run()
+            results += Probe(extras, self._scanner.allowlist, self._world.device, joiner=None).run()
             results.append(norms.total_norm(moments, self._world.device))
         return results
 
@@ -251,7 +255,7 @@ class HealthChecker:
     def _current_plan(self) -> _Plan:
         model = self._scanner.tracker.model
         if not self._plan or self._plan.model is not model or self._plan.revision != self._scanner.allowlist.revision:
-            self._plan = _Plan(model, self._scanner, self._world.device)
+            self._plan = _Plan(model, self._scanner, self._world.device, self._capabilities.is_sharded)
         return self._plan
 
 
@@ -260,14 +264,18 @@ class _Plan:
 
     Attributes:
         replicas: Of a sharded model, how many ranks hold each weight's elements.
+        gradient_joiners: By the id of the optimizer.
     """
 
-    def __init__(self, model: ModelIndex, scanner: StateScanner, device: torch.device) -> None:
+    def __init__(self, model: ModelIndex, scanner: StateScanner, device: torch.device, is_sharded: bool) -> None:
         self.model = model
         self.revision = scanner.allowlist.revision
         self.replicas: dict[int, float] | None = None
         self._allowlist = scanner.allowlist
         self._device = device
+        self._is_sharded = is_sharded  # then the memory behind a weight comes and goes
+        self._buffer_joiner = Joiner()
+        self.gradient_joiners: dict[int, Joiner] = defaultdict(Joiner)
         idle = {name: weight for name, weight in model.weights.items() if id(weight) not in model.optimizers.optimized}
         frozen = {
             name: weight
@@ -284,10 +292,10 @@ class _Plan:
         }
 
     def buffers(self) -> Probe:
-        return self._probe(self.model.buffers())
+        return Probe(self.model.buffers(), self._allowlist, self._device, self._buffer_joiner)
 
     def _probe(self, named: dict[str, Tensor]) -> Probe:
-        return Probe(named, self._allowlist, self._device)
+        return Probe(named, self._allowlist, self._device, None if self._is_sharded else Joiner())
 
 
 @functools.cache

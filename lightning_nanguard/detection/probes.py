@@ -14,6 +14,7 @@ from lightning_nanguard.core.enums import Tolerance
 from lightning_nanguard.core.steps import HookCall, StepPosition
 from lightning_nanguard.detection.allowlist import NonFiniteAllowlist
 from lightning_nanguard.utils import norms, tensors
+from lightning_nanguard.utils.joining import Joiner
 
 _REPEATABLE_CALLS = 16
 
@@ -21,8 +22,11 @@ _REPEATABLE_CALLS = 16
 class Probe:
     """Reduces some tensors, on the device, to scalars that are not all finite if one holds a value that it may not."""
 
-    def __init__(self, named: Mapping[str, Tensor], allowlist: NonFiniteAllowlist, device: torch.device) -> None:
+    def __init__(
+        self, named: Mapping[str, Tensor], allowlist: NonFiniteAllowlist, device: torch.device, joiner: Joiner | None
+    ) -> None:
         self._device = device
+        self._joiner = joiner
         self._strict = list(named.values())
         self._masks: list[Tensor] = []
         if allowlist.patterns or allowlist.learned:
@@ -31,14 +35,14 @@ class Probe:
             self._masks = [tensor for tensor, tolerance in tolerances if tolerance is Tolerance.INFINITY]
 
     def run(self) -> list[Tensor]:
-        checked = self._strict
+        checked = self._joiner.joined(self._strict) if self._joiner else self._strict
         if self._masks:
             masks = [values for values in map(tensors.floats, self._masks) if values is not None]
             checked = checked + [mask.amax().clamp(-1, 1) for mask in masks]  # only a NaN gets through that
         return list(norms.partial_norms(checked, self._device)) if checked else []
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class UpdateProbe:
     """An optimizer's weights just after its update."""
 

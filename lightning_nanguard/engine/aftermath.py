@@ -82,8 +82,9 @@ class Aftermath:
         self._shown.pop_all()
 
     def hide(self) -> None:
-        self._is_shown = False
-        self._shown.close()
+        if self._is_shown:
+            self._is_shown = False
+            self._shown.close()
 
     @contextmanager
     def hidden(self) -> Iterator[None]:

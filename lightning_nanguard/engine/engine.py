@@ -15,6 +15,7 @@ from lightning_nanguard.core.steps import StepPosition
 from lightning_nanguard.detection.probes import WriteLog
 from lightning_nanguard.engine.fit import Fit
 from lightning_nanguard.engine.inquiry import Sighting
+from lightning_nanguard.engine.optimizer_hooks import OptimizerHooks
 from lightning_nanguard.engine.protection import Protection
 from lightning_nanguard.engine.regression_handler import RegressionHandler
 from lightning_nanguard.engine.regression_watch import RegressionWatch
@@ -46,6 +47,7 @@ class Engine:
             handler = RegressionHandler(fit, protection.parts, protection.restorer, protection.handler)
             self._regressions = RegressionWatch(fit, protection.parts, handler)
         self._model: ModelIndex | None = None  # the one that the monitors know. None until the first batch.
+        self._hooks: OptimizerHooks | None = None  # for that model. None if the strategy owns the update.
         self._latest: StepPosition | None = None
         self._moment = Moment.BOUNDARY  # of the code that is running, between steps
         self._after_validation = False  # it has run since the last check
@@ -89,7 +91,7 @@ class Engine:
         self._fit.observer.step = position.step
         if self.protection:
             self.protection.begin_step(position)
-        self.step = RunningStep(position, self._fit, self._machine, self, self.protection, self._prefixes)
+        self.step = RunningStep(position, self._fit, self._machine, self, self.protection, self._hooks)
 
     def end_step(self) -> Retrained | None:
         """Before the user's hooks at the end of a batch. Gives what they are to see, if it was trained on again."""
@@ -267,6 +269,7 @@ class Engine:
             return
         previous = self._model if self._latest else None
         self._model = fit.model
+        self._hooks = OptimizerHooks(fit.model, self._prefixes) if fit.loop.capabilities.sees_gradients else None
         fit.scanner.allowlist.learn(fit.model)
         fit.observer.on_new_model(fit.model, previous, next_step)
         if self.protection:

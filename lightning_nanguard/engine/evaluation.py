@@ -295,7 +295,7 @@ class Evaluator:
 
 def _results_so_far(tracker: StateTracker) -> SavedState:
     """Metrics, and the tensors in which the user's own code may add up results."""
-    copied = [found.value for found in tracker.inventory.tensors if _may_hold_results(found)]
+    copied = [found.value for found in tracker.other_tensors if _may_hold_results(found)]
     return SavedState.capture(tracker.inventory, copied, SMALL)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -41,12 +41,12 @@ class Observer:
         self._loop = loop
         self._trend = trend
         self._progress = progress
-        self._listeners: dict[Callable[..., Any], list[Monitor]] = defaultdict(list)  # by the method of `Monitor`
+        self._listeners: dict[Callable[..., Any], list[Any]] = defaultdict(list)  # bound methods, by `Monitor`'s
         self._errors = errors
         self._model_changes = ModelChanges()
         self._input_changes = InputChanges()
         self._announced: list[str] = []  # changes that the other ranks have yet to hear of
-        self._turns: Counter[int] = Counter()
+        self._turns: dict[int, int] = {}  # the updates in this batch, by optimizer
         self._has_seen_batch = False
 
     @property
@@ -56,7 +56,7 @@ class Observer:
     def add(self, monitor: Monitor) -> None:
         for name, method in inspect.getmembers(Monitor, inspect.isfunction):
             if method is Monitor.on_new_model or getattr(type(monitor), name) is not method:
-                self._listeners[method].append(monitor)
+                self._listeners[method].append(getattr(monitor, name))
         for companion in monitor.companions:
             self.add(companion)
 
@@ -95,8 +95,9 @@ class Observer:
     def on_check(self, observation: Observation) -> tuple[Observation, Spike | None]:
         """The first check of an update. Gives it back with its place in the trend."""
         index = observation.optimizer_index
-        series = _TURNS * index + min(self._turns[index], _TURNS - 1)
-        self._turns[index] += 1
+        turn = self._turns.get(index, 0)
+        self._turns[index] = turn + 1
+        series = _TURNS * index + min(turn, _TURNS - 1)
         health = observation.health
         is_high = observation.is_usable and self._trend.observe(observation.step, series, health.loss, health.grad_norm)
         observed = self.latest = observation.in_trend(series, is_high)
@@ -126,11 +127,10 @@ class Observer:
 
     def _tell(self, method: Callable[..., _T], *args: Any) -> list[_T]:
         answers = []
-        for monitor in self._listeners[method]:
+        for listener in self._listeners[method]:
             try:
-                answers.append(getattr(monitor, method.__name__)(*args))
+                answers.append(listener(*args))
             except Exception as error:
-                self._errors.warn(
-                    monitor.name, f"the {monitor.name} monitor failed ({brief(error)}). Training goes on."
-                )
+                name = listener.__self__.name
+                self._errors.warn(name, f"the {name} monitor failed ({brief(error)}). Training goes on.")
         return answers

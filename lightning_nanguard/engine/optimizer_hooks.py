@@ -6,8 +6,7 @@ The loop's own hooks miss an optimizer that is stepped directly, and the update 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -21,7 +20,7 @@ from lightning_nanguard.core.model_index import ModelIndex
 from lightning_nanguard.engine.observer import Observer
 from lightning_nanguard.engine.update_prefix import PrefixWatch, UpdatePrefix
 from lightning_nanguard.utils import dynamo, torch_compat
-from lightning_nanguard.utils.patches import MethodPatch
+from lightning_nanguard.utils.patches import MethodPatch, Patch
 
 
 class UpdateListener(Protocol):
@@ -51,11 +50,12 @@ class _SkipUpdate(BaseException):
         self.result = result
 
 
-@dataclass
+@dataclass(slots=True)
 class _Stepping:
     """A call of `step` that has not returned yet.
 
     Attributes:
+        is_in_prefix: That is still being watched.
         evaluations: Of its closure, so far.
         applying: The check of the update that it has begun to apply.
         closure_error: What its closure has raised, which is no fault of the optimizer's.
@@ -63,39 +63,55 @@ class _Stepping:
 
     optimizer: Optimizer
     prefix: UpdatePrefix | None = None
+    is_in_prefix: bool = False
     evaluations: int = 0
     applying: Observation | None = None
     closure_error: Exception | None = None
 
 
 class OptimizerHooks:
-    """For the length of one step, it wraps the `step` of each optimizer and two methods of each scaler.
+    """For the length of each step, it wraps the `step` of each optimizer and two methods of each scaler.
 
     Attributes:
         unstopped: The rejected updates whose optimizer was not seen to be stopped.
     """
 
-    def __init__(self, listener: UpdateListener, model: ModelIndex, prefixes: PrefixWatch | None) -> None:
-        _keep_out_of_compiled_code(type(listener))
+    _listener: UpdateListener
+
+    def __init__(self, model: ModelIndex, prefixes: PrefixWatch | None) -> None:
         self.unstopped: list[Observation] = []
-        self._listener = listener
         self._model = model
         self._prefixes = prefixes
         self._latest: Observation | None = None  # of the gradients that are there now
         self._scaled: tuple[Tensor, GradScaler] | None = None  # the latest loss, if a scaler has scaled it
         self._stepping: dict[int, _Stepping] = {}
-        self._patches = ExitStack()
-        for optimizer in model.optimizers.all:
-            self._patches.enter_context(MethodPatch(optimizer, "step", partial(self._step, optimizer)))
-        if model.topology.partition:
-            self._patches.enter_context(model.topology.partition.updating_through_optimizer())
-        for scaler in model.scalers:
-            self._patches.enter_context(MethodPatch(scaler, "scale", partial(self._scale, scaler)))
-            if name := torch_compat.conditional_step_method(scaler):
-                self._patches.enter_context(MethodPatch(scaler, name, partial(self._step_unless_overflowed, scaler)))
+        self._patches: list[Patch] = []
+
+    def install(self, listener: UpdateListener) -> None:
+        self.unstopped = []
+        self._listener = listener
+        for patch in self._patches:
+            patch.apply()
+        if not self._patches:
+            _keep_out_of_compiled_code(type(listener))
+            self._patches = list(self._new_patches())
 
     def remove(self) -> None:
-        self._patches.close()
+        for patch in self._patches:
+            patch.remove()
+        self._latest = None
+        self._scaled = None
+
+    def _new_patches(self) -> Iterator[Patch]:
+        model = self._model
+        for optimizer in model.optimizers.all:
+            yield MethodPatch(optimizer, "step", partial(self._step, optimizer))
+        if model.topology.partition:
+            yield model.topology.partition.updating_through_optimizer()
+        for scaler in model.scalers:
+            yield MethodPatch(scaler, "scale", partial(self._scale, scaler))
+            if name := torch_compat.conditional_step_method(scaler):
+                yield MethodPatch(scaler, name, partial(self._step_unless_overflowed, scaler))
 
     def before_backward(self, loss: Tensor) -> None:
         self._latest = None
@@ -182,27 +198,31 @@ class OptimizerHooks:
         if closure is None:
             self._gradients_are_ready(stepping, result=None)
             return step(*args, **kwargs)
-        with ExitStack() as prefix_watch:
-            if self._prefixes:
-                stepping.prefix = self._prefixes.begin(stepping.optimizer, step)
-                prefix_watch.callback(self._end_prefix, stepping)
 
-            def checked_closure(*closure_args: Any, **closure_kwargs: Any) -> Any:
-                prefix_watch.close()
-                try:
-                    result = closure(*closure_args, **closure_kwargs)
-                    self._gradients_are_ready(stepping, result)
-                except Exception as error:
-                    stepping.closure_error = error
-                    raise
-                stepping.evaluations += 1
-                return result
+        def checked_closure(*closure_args: Any, **closure_kwargs: Any) -> Any:
+            if stepping.is_in_prefix:
+                self._end_prefix(stepping)
+            try:
+                result = closure(*closure_args, **closure_kwargs)
+                self._gradients_are_ready(stepping, result)
+            except Exception as error:
+                stepping.closure_error = error
+                raise
+            stepping.evaluations += 1
+            return result
 
+        stepping.prefix = self._prefixes.begin(stepping.optimizer, step) if self._prefixes else None
+        stepping.is_in_prefix = stepping.prefix is not None
+        try:
             if "closure" in kwargs:
                 return step(*args, **kwargs | {"closure": checked_closure})
             return step(checked_closure, *args[1:], **kwargs)
+        finally:
+            if stepping.is_in_prefix:
+                self._end_prefix(stepping)
 
     def _end_prefix(self, stepping: _Stepping) -> None:
+        stepping.is_in_prefix = False
         if self._prefixes and stepping.prefix and self._prefixes.end(stepping.optimizer, stepping.prefix):
             self._listener.note_early_write()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from lightning_nanguard.core.enums import Phase, RunStatus, Symptom
 from lightning_nanguard.core.fault import Fault
 from lightning_nanguard.core.health import Health, Observation, Spike, SyncedFlags, UpdateStatus
 from lightning_nanguard.core.optimizer_index import parameters_of
+from lightning_nanguard.core.state.history import GroupCopies, copy_groups
 from lightning_nanguard.core.steps import HookCall, StepPosition, StepRecord
 from lightning_nanguard.detection.classify import Check
 from lightning_nanguard.detection.probes import WriteLog
@@ -43,18 +44,19 @@ _FLOAT16_MAX = torch.finfo(torch.float16).max
 _NEAR_FLOAT32_MAX = 1e37
 
 
-@dataclass
+@dataclass(slots=True)
 class _Step:
     """What the running step has done so far.
 
     Attributes:
         versions: Of the optimized weights when it began, if they are watched.
+        groups: As they were when the running update began.
     """
 
     versions: list[int] | None = None
     was_checked: bool = False
     has_updated: bool = False
-    update: ExitStack = field(default_factory=ExitStack)
+    groups: GroupCopies | None = None
 
 
 class Protection:
@@ -75,6 +77,7 @@ class Protection:
         self._scaler_skips = ScalerSkips(fit, guard, inquiry)
         self._step = _Step()
         self._moments_may_overflow = False
+        self._update = ExitStack()
         self._validation = ExitStack()
         self._training = ExitStack()
 
@@ -208,12 +211,12 @@ class Protection:
 
     def begin_update(self, observation: Observation) -> None:
         model = self._fit.model
-        self.parts.remedies.around_update(model, observation.optimizer, self._step.update)
-        stepping = [observation.optimizer, *model.optimizers.inner]
-        self._step.update.enter_context(self._fit.tracker.history.optimizer_code(stepping))
+        self.parts.remedies.around_update(model, observation.optimizer, self._update)
+        self._step.groups = copy_groups([observation.optimizer, *model.optimizers.inner])
 
     def end_update(self) -> None:
-        self._step.update.close()
+        self._fit.tracker.history.note_optimizer_code(self._step.groups or [])
+        self._update.close()
 
     def step_needs_own_check(self, ran_backward: bool) -> bool:
         """Whether the step has ended with something that no check of an update has covered, or soon will."""
@@ -284,7 +287,7 @@ class Protection:
     def close(self) -> None:
         self._training.close()
         self.evaluator.end(alone=True)
-        self._step.update.close()
+        self._update.close()
         self._validation.close()
         self.parts.aftermath.hide()
         self.parts.remedies.detach()

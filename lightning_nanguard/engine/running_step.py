@@ -18,7 +18,6 @@ from lightning_nanguard.engine.inquiry import Sighting
 from lightning_nanguard.engine.optimizer_hooks import OptimizerHooks
 from lightning_nanguard.engine.protection import Protection
 from lightning_nanguard.engine.states import Event, StateMachine
-from lightning_nanguard.engine.update_prefix import PrefixWatch
 
 
 class Checks(Protocol):
@@ -41,18 +40,20 @@ class RunningStep:
         machine: StateMachine,
         checks: Checks,
         protection: Protection | None,
-        prefixes: PrefixWatch | None,
+        hooks: OptimizerHooks | None,
     ) -> None:
         self._position = position
         self._fit = fit
         self._machine = machine
         self._checks = checks
         self._protection = protection
-        self._hooks = OptimizerHooks(self, fit.model, prefixes) if fit.loop.capabilities.sees_gradients else None
+        self._hooks = hooks
         self._has_batch = False
         self._ran_backward = False
         self._returned_loss: Tensor | None = None
         self._updated: Optimizer | None = None  # one whose new weights have not been probed
+        if hooks:
+            hooks.install(self)
 
     @property
     def skips_updates(self) -> bool:

@@ -64,13 +64,6 @@ class IllegalTransition(RuntimeError):
         super().__init__(f"NaNGuard did not expect {event.name} while {state.name}")
 
 
-def next_state(state: State, event: Event) -> State:
-    try:
-        return TRANSITIONS[state, event]
-    except KeyError:
-        raise IllegalTransition(state, event) from None
-
-
 class StateMachine:
     """Holds the state, and refuses a move that the table does not have."""
 
@@ -82,4 +75,7 @@ class StateMachine:
         return self.state is State.FAULTED
 
     def move(self, event: Event) -> None:
-        self.state = next_state(self.state, event)
+        try:
+            self.state = TRANSITIONS[self.state, event]
+        except KeyError:
+            raise IllegalTransition(self.state, event) from None

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from torch.optim import Optimizer
 
+from lightning_nanguard.core.state.history import copy_groups
 from lightning_nanguard.core.state.saved import SavedState
 from lightning_nanguard.core.state.tracker import StateTracker
 from lightning_nanguard.utils import torch_compat
@@ -21,7 +22,7 @@ class UpdatePrefix:
         self._state = SavedState.capture(tracker.walk_optimizers())
         self._writes = CopyOnWrite()
         self._watching = ExitStack()
-        self._watching.enter_context(tracker.history.optimizer_code(tracker.model.optimizers.all))
+        self._watching.callback(tracker.history.note_optimizer_code, copy_groups(tracker.model.optimizers.all))
         self._watching.enter_context(self._writes)
 
     def end(self) -> bool:

@@ -67,7 +67,12 @@ def is_ours(code: Any) -> bool:
 
 def is_users(code: Any) -> bool:
     """Whether a function or a class comes from somewhere other than Lightning and this package."""
-    return code is not None and _package_of(code) not in _PACKAGES and not is_ours(code)
+    return code is not None and _is_users_module(str(getattr(code, "__module__", "")))
+
+
+@functools.cache
+def _is_users_module(name: str) -> bool:
+    return name.partition(".")[0] not in (*_PACKAGES, "lightning_nanguard")
 
 
 def _package_of(code: Any) -> str:

@@ -81,10 +81,8 @@ class ZeROPartition:
                 found[name or f"ZeRO partition {index}, piece {position}"] = piece
         return {name: gradient for name, gradient in found.items() if gradient is not None}
 
-    @contextmanager
-    def updating_through_optimizer(self) -> Iterator[None]:
-        with MethodPatch(self._engine, "step", self._step):
-            yield
+    def updating_through_optimizer(self) -> MethodPatch:
+        return MethodPatch(self._engine, "step", self._step)
 
     @torch.no_grad()
     def publish_weights(self) -> None:

@@ -72,7 +72,7 @@ class Attention(Monitor):
         self._interval = interval
         self._gap = 1
         self._next_step = 0
-        self._taps = ExitStack()
+        self._taps: ExitStack | None = None  # of the running step
         self._layers: dict[int, str] | None = None  # by id. Looked up at the step's first attention.
         self._peaks: dict[str, list[Tensor]] = {}
         self._streaks: Counter[str] = Counter()
@@ -88,6 +88,7 @@ class Attention(Monitor):
             "scaled_dot_product_attention": self._on_attention,
             "softmax.int": self._on_softmax,
         }
+        self._taps = ExitStack()
         op_taps.tap(listeners, self.context.world.device, self._taps)
 
     def on_check(self, observation: Observation) -> None:
@@ -108,7 +109,9 @@ class Attention(Monitor):
         self.fetch(largest, lambda values: self._judge(step, dict(zip(peaks, values))))
 
     def close(self) -> None:
-        self._taps.close()
+        if self._taps:
+            self._taps.close()
+        self._taps = None
         self._layers = None
         self._peaks = {}
 

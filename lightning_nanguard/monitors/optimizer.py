@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,7 @@ class _Sampling:
 
     count: int = 0
     next_step: int = 0
+    variances_due: int = 0
 
 
 class _Movement:
@@ -59,9 +60,8 @@ class Optimizers(Monitor):
     def __init__(self, context: MonitorContext, interval: int) -> None:
         super().__init__(context)
         self._interval = interval
-        self._sampling: dict[int, _Sampling] = {}
+        self._sampling: dict[int, _Sampling] = defaultdict(_Sampling)
         self._is_sampled = False
-        self._variances_due = 0
         self._movements: list[tuple[_Movement, Receiver]] = []
         self._frozen_norms: dict[str, Any] = {}
         self._frozen_norms_before: Tensor | None = None
@@ -71,20 +71,23 @@ class Optimizers(Monitor):
         super().on_new_model(model, is_new_stage)
         self._untracked.on_new_model(model, is_new_stage)
         if is_new_stage:
-            self._sampling = {}
+            self._sampling.clear()
             self._frozen_norms = {name: each for name, each in model.modules.items() if _is_frozen_norm(model, each)}
             self._frozen_norms_before = None
-            self._report_all(rules.of_structure(model))
+            for hazard in rules.of_structure(model):
+                self.report(hazard)
 
     def on_check(self, observation: Observation) -> None:
         optimizer = observation.optimizer
         step = observation.step
-        self._report_all(rules.of_rates(optimizer))
+        for hazard in rules.of_rates(optimizer):
+            self.report(hazard)
         self._untracked.on_check(observation)
-        if step >= self._variances_due and rules.is_centered(optimizer):
-            self._variances_due = step + _CENTERED_EVERY
-            self._look_at_variances(optimizer, now=False)
-        sampling = self._sampling.setdefault(id(optimizer), _Sampling())
+        sampling = self._sampling[id(optimizer)]
+        if step >= sampling.variances_due:
+            sampling.variances_due = step + _CENTERED_EVERY
+            if rules.is_centered(optimizer):
+                self._look_at_variances(optimizer, now=False)
         self._is_sampled = step >= sampling.next_step
         if not self._is_sampled:
             return
@@ -222,10 +225,6 @@ class Optimizers(Monitor):
             receive(values.float().flatten().tolist())
         else:
             self.fetch(values, receive)
-
-    def _report_all(self, hazards: Iterable[Hazard]) -> None:
-        for hazard in hazards:
-            self.report(hazard)
 
 
 def _tag(observation: Observation, group: int) -> str:

@@ -32,7 +32,7 @@ class Precision(Monitor):
         super().__init__(context)
         self._schedule = SampleSchedule(context.loop, context.trend, interval)
         self._sample: Sample | None = None
-        self._hooks = ExitStack()
+        self._hooks: ExitStack | None = None  # of the running step
         self._least_in_epoch = math.inf
         self._has_scaler = False
         self.companions = (Attention(context, interval),)
@@ -40,8 +40,10 @@ class Precision(Monitor):
     def on_step_start(self, step: int, begins_stage: bool) -> None:
         if begins_stage:  # it may compile code, which must not find our hooks
             self._schedule.begin_stage(step)
+            self._hooks = ExitStack()
             watch_recurrent_dtypes(self.model, self._compare_dtypes, self.context.errors, self._hooks)
         elif self._schedule.takes(step, self.model.topology.manual) and self.context.loop.capabilities.sees_gradients:
+            self._hooks = ExitStack()
             self._sample = Sample(self.model, self.context.errors, self._hooks)
 
     def on_check(self, observation: Observation) -> None:
@@ -82,7 +84,9 @@ class Precision(Monitor):
             self.context.log({"precision/headroom_epoch": least})
 
     def close(self) -> None:
-        self._hooks.close()
+        if self._hooks:
+            self._hooks.close()
+        self._hooks = None
         self._sample = None
 
     def _judge_headroom(self, step: int, dtypes: dict[str, torch.dtype], peaks: dict[str, float]) -> None:

@@ -57,7 +57,7 @@ class Stages(Monitor):
     def on_check(self, observation: Observation) -> None:
         if observation.is_usable:
             self._recent.append((observation.health.loss, observation.health.grad_norm))
-        if len(self._recent) == _COMPARED:
+        if self._unreported and len(self._recent) == _COMPARED:
             self._report_change()
 
     def on_fault(self, fault: Fault) -> None:

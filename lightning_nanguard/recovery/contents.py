@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_nanguard.core.model_index import ModelIndex
 from lightning_nanguard.core.optimizer_index import state_of
 from lightning_nanguard.core.state.inventory import Inventory
+from lightning_nanguard.core.state.nodes import Node
 from lightning_nanguard.core.state.places import Found, Place, Role
 from lightning_nanguard.core.state.saved import SavedState
 from lightning_nanguard.utils import tensors, wrappers
@@ -60,7 +61,13 @@ class Part:
     @classmethod
     def of(cls, inventory: Inventory, saved: Iterable[Found[Tensor]]) -> Part:
         stored = {id(found.value): StoredTensor(found) for found in saved}
-        return cls(inventory.with_members(lambda member: stored.get(id(member), member)), list(stored.values()))
+
+        def remembered(node: Node) -> Node:
+            if stored.keys().isdisjoint(map(id, node.members)):
+                return node
+            return node.with_members(lambda member: stored.get(id(member), member))
+
+        return cls(Inventory(list(map(remembered, inventory.nodes))), list(stored.values()))
 
     def resolved(self) -> tuple[Inventory, dict[str, Found[Tensor]]]:
         """The containers with real tensors in them, and those tensors by their keys."""

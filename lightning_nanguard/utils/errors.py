@@ -5,8 +5,6 @@ from __future__ import annotations
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FrameType
 
 _log = logging.getLogger("lightning_nanguard.errors")
@@ -31,12 +29,25 @@ class ErrorLog:
         except Warning as raised:  # a filter that turns warnings into errors must not end the run
             _log.warning("%s", raised)
 
-    @contextmanager
-    def suppress_and_warn(self, task: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.warn(task, f"{task} failed ({brief(error)}). Training goes on.")
+    def suppress_and_warn(self, task: str) -> _Containment:
+        return _Containment(self, task)
+
+
+class _Containment:
+    """A block whose exception becomes a warning."""
+
+    def __init__(self, log: ErrorLog, task: str) -> None:
+        self._log = log
+        self._task = task
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self._log.warn(self._task, f"{self._task} failed ({brief(error)}). Training goes on.")
+        return True
 
 
 def ended_frames(error: BaseException) -> list[tuple[FrameType, int]]:

@@ -34,7 +34,7 @@ def partial_norms(values: list[Tensor], device: torch.device) -> Sequence[Tensor
     """Float32 scalars on `device` whose 2-norm is `total_norm`, for a caller that has more of them to add up."""
     are_plain = set(map(type, values)) <= {Tensor, nn.Parameter}
     if are_plain and set(map(_form, values)) == {(torch.float32, torch.strided, False, device)}:
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             if _have_memory(values):
                 return torch_compat.foreach_norm(values, None)
     return [total_norm(values, device)] if values else []

@@ -19,8 +19,13 @@ class Patch:
         self._attributes = vars(owner)
         self._name = name
         self._value = value
-        self._previous = self._attributes.get(name, _ABSENT)
-        self._attributes[name] = value
+        self._previous = _ABSENT
+        self.apply()
+
+    def apply(self) -> None:
+        """A patch that has been removed can be applied again."""
+        self._previous = self._attributes.get(self._name, _ABSENT)
+        self._attributes[self._name] = self._value
 
     def remove(self) -> None:
         """If someone else has patched over this one since, theirs stays."""
@@ -46,21 +51,18 @@ class MethodPatch(Patch):
     """
 
     def __init__(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        link = self._link = _Link(owner, getattr(owner, name), wrapper)
+        self._wrapper = wrapper
+        self._link = _Link(owner)
+        super().__init__(owner, name, None)
 
-        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self is not link.owner:
-                return getattr(type(self), name)(self, *args, **kwargs)
-            if link.wrapper is None:
-                return link.original(*args, **kwargs)
-            return link.wrapper(link.original, *args, **kwargs)
-
-        # Lightning and torch read the signature and the attributes of the methods that they call.
-        functools.update_wrapper(method, getattr(type(owner), name, link.original))
-        vars(method).update(vars(link.original) if hasattr(link.original, "__dict__") else {})
-        method.__name__ = name  # pickle stores a bound method as its name
-        method.__wrapped__ = getattr(type(owner), name, link.original)  # type: ignore[attr-defined]
-        super().__init__(owner, name, MethodType(method, owner))
+    def apply(self) -> None:
+        owner = self._link.owner
+        original = getattr(owner, self._name)
+        if original != self._link.original:
+            self._link = _Link(owner, original)
+            self._value = _method_through(self._link, self._name)
+        self._link.wrapper = self._wrapper
+        super().apply()
 
     def remove(self) -> None:
         self._link.wrapper = None
@@ -70,13 +72,30 @@ class MethodPatch(Patch):
 class _Link:
     """What a patched method refers to. cloudpickle follows closures, and must not reach the engine through one."""
 
-    def __init__(self, owner: Any = None, original: Any = None, wrapper: Callable[..., Any] | None = None) -> None:
+    def __init__(self, owner: Any = None, original: Any = _ABSENT) -> None:
         self.owner = owner
         self.original = original
-        self.wrapper = wrapper
+        self.wrapper: Callable[..., Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Link, ()
+
+
+def _method_through(link: _Link, name: str) -> MethodType:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self is not link.owner:
+            return getattr(type(self), name)(self, *args, **kwargs)
+        if link.wrapper is None:
+            return link.original(*args, **kwargs)
+        return link.wrapper(link.original, *args, **kwargs)
+
+    # Lightning and torch read the signature and the attributes of the methods that they call.
+    of_class = getattr(type(link.owner), name, link.original)
+    functools.update_wrapper(method, of_class)
+    vars(method).update(getattr(link.original, "__dict__", {}))
+    method.__name__ = name  # pickle stores a bound method as its name
+    method.__wrapped__ = of_class  # type: ignore[attr-defined]
+    return MethodType(method, link.owner)
 
 
 class SharedContext:

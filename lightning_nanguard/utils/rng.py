@@ -16,7 +16,7 @@ from torch import Tensor
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RNGState:
     """The global generators of torch, Python and NumPy at one moment. The last two are None if they were left out."""
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 # Timers, children and terminals send these as a matter of routine. Any other asks the job to save or to end.
 _ROUTINE = {getattr(signal, name, None) for name in ("SIGALRM", "SIGVTALRM", "SIGPROF", "SIGCHLD", "SIGWINCH")}
+_ALL = signal.valid_signals()
 
 
 class HeldSignals:
@@ -28,7 +29,7 @@ def signals_held(let_through: Collection[int] = ()) -> Iterator[HeldSignals]:
     held = HeldSignals()
     handlers = {}
     if threading.current_thread() is threading.main_thread():  # handlers run on no other
-        handlers = {number: signal.getsignal(number) for number in signal.valid_signals() if number not in let_through}
+        handlers = {number: signal.getsignal(number) for number in _ALL if number not in let_through}
         handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
     for number in handlers:
         signal.signal(number, lambda number, _: held.numbers.append(number))

@@ -189,8 +189,10 @@ def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     result: list[Any] = [None] * len(tensors)
     groups: dict[Any, list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
-        if tensor.is_cpu or tensor.requires_grad or not (tensor.dtype in _NATIVE or tensor.dtype == torch.int64):
+        if tensor.requires_grad:
             result[index] = tensor.detach().clone()
+        elif tensor.is_cpu or not (tensor.dtype in _NATIVE or tensor.dtype == torch.int64):
+            result[index] = tensor.clone()
         else:
             groups[tensor.device, tensor.dtype].append(index)
     for indices in groups.values():

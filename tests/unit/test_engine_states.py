@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_nanguard.engine.states import TRANSITIONS, Event, IllegalTransition, State, StateMachine, next_state
+from lightning_nanguard.engine.states import TRANSITIONS, Event, IllegalTransition, State, StateMachine
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_only_recovery_or_a_stop_leads_out_of_a_fault():
 
 
 def test_a_stop_is_always_possible_and_final():
-    assert {next_state(state, Event.STOP) for state in State} == {State.STOPPED}
+    assert {TRANSITIONS[state, Event.STOP] for state in State} == {State.STOPPED}
     assert [event for state, event in TRANSITIONS if state is State.STOPPED] == [Event.STOP]
 
 

@@ -108,3 +108,22 @@ def test_overrides_are_undone_in_reverse():
         override(group, "lr", 0.25, undo)
         assert group == {"lr": 0.25}
     assert group == {"lr": 1.0}
+
+
+def test_a_patch_that_is_applied_again_wraps_the_method_that_is_there_then():
+    class Owner:
+        def value(self):
+            return 1
+
+    owner = Owner()
+    patch = MethodPatch(owner, "value", lambda original: original() + 10)
+    kept = owner.value
+    patch.remove()
+    patch.apply()
+    assert owner.value() == 11
+    patch.remove()
+    owner.value = lambda: 2 * kept()
+    patch.apply()
+    assert owner.value() == 12
+    patch.remove()
+    assert owner.value() == 2

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any
 
@@ -13,6 +12,12 @@ from torch.optim import Optimizer
 from lightning_nanguard.core.state.places import MODEL, Place, Role
 
 _OFTEN = 32  # steps. What a hook changes twice within these follows the batches; anything rarer is a switch.
+
+GroupCopies = list[tuple[dict[str, Any], dict[str, Any]]]  # each parameter group, with what it held
+
+
+def copy_groups(optimizers: Iterable[Optimizer]) -> GroupCopies:
+    return [(group, dict(group)) for optimizer in optimizers for group in optimizer.param_groups]
 
 
 class Moment(Enum):
@@ -45,13 +50,12 @@ class ChangeHistory:
             else:
                 self._hook_changes[slot] = next_step
 
-    @contextmanager
-    def optimizer_code(self, optimizers: Iterable[Optimizer]) -> Iterator[None]:
-        """What changes in a parameter group within this block is the optimizer's state, and no setting."""
-        copies = [(group, dict(group)) for optimizer in optimizers for group in optimizer.param_groups]
-        yield
-        for group, before in copies:
-            self._optimizers_own.update((id(group), key) for key in group if before.get(key) is not group[key])
+    def note_optimizer_code(self, before: GroupCopies) -> None:
+        """What an optimizer's own code has changed in a parameter group is its state, and no setting."""
+        for group, then in before:
+            for key, value in group.items():
+                if then.get(key) is not value:
+                    self._optimizers_own.add((id(group), key))
 
     def is_optimizers_own(self, group: dict[str, Any], key: str) -> bool:
         return (id(group), key) in self._optimizers_own

@@ -15,7 +15,7 @@ from lightning_nanguard.core.state.places import Change, Found
 from lightning_nanguard.utils import rng, tensors, torch_compat
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class SavedState:
     """What the containers held, with copies of the tensors and arrays that a step may edit in place.
 

@@ -11,7 +11,7 @@ from lightning_nanguard.core.model_index import ModelIndex
 from lightning_nanguard.core.state.history import ChangeHistory, Moment
 from lightning_nanguard.core.state.inventory import Fingerprint, Inventory
 from lightning_nanguard.core.state.nodes import Node
-from lightning_nanguard.core.state.places import Change, Found, Role
+from lightning_nanguard.core.state.places import EACH_SLOT, MODEL, Change, Found, Role
 from lightning_nanguard.core.state.saved import SavedState, can_copy_cheaply
 from lightning_nanguard.core.state.walker import Walker
 from lightning_nanguard.core.topology import Topology
@@ -26,10 +26,12 @@ class StateTracker:
     """Finds the training state, notices each change of it, and saves it before a step.
 
     Most containers never change, and one pass over their members shows that. The few busy ones are walked again.
+    torch's own layers, which hold most of the containers, are compared before each step and not again after it.
 
     Attributes:
         inventory: The state as of the last `observe`.
         model: Its structure. The object is replaced when that changes.
+        other_tensors: Those of the inventory that are no statistics of torch's own layers.
     """
 
     def __init__(self, topology: Callable[[], Topology]) -> None:
@@ -54,13 +56,15 @@ class StateTracker:
             self._edited_by_steps.update(found.place.path for found in edited if moment is Moment.STEP)
         self._steps_seen += moment is Moment.STEP
 
-        quiet_changed = [] if self._quiet_fingerprint.matches() else self._walker.quiet.changed_nodes()
+        is_quiet = self._own_fingerprint.matches() and (moment is Moment.STEP or self._layer_fingerprint.matches())
+        quiet_changed = [] if is_quiet else self._walker.quiet.changed_nodes()
         busy_changed = self._busy.changed_nodes()
         changes = []
         if quiet_changed or busy_changed:
             changes = self._note_changes(quiet_changed, busy_changed, moment, next_step)
             restructured |= any(map(_changes_structure, changes))
-        if thorough or quiet_changed or restructured or (busy_changed and moment is Moment.BOUNDARY):
+        enters_busy = (thorough and self._busy.nodes) or (busy_changed and moment is Moment.BOUNDARY)
+        if enters_busy or quiet_changed or restructured:
             self._walk_all(topology)
         elif busy_changed:
             self._publish(self._walker.revisit_busy())
@@ -75,7 +79,7 @@ class StateTracker:
 
     def save(self, with_large: bool = True) -> SavedState:
         """The state as of the last `observe`, before a step runs on it. Only an undo needs the large tensors."""
-        copied = [found.value for found in self.inventory.tensors if self._needs_copy(found)]
+        copied = self._statistics + [found.value for found in self.other_tensors if self._needs_copy(found)]
         if not with_large:
             copied = [tensor for tensor in copied if tensor.numel() <= SMALL]
         return SavedState.capture(self.inventory, copied, SMALL, self.model.scalers, self.model.lazy_norms)
@@ -109,7 +113,11 @@ class StateTracker:
     def _walk_all(self, topology: Topology) -> None:
         self._walker = Walker(topology, self._busy_ids)
         self._walker.walk_model()
-        self._quiet_fingerprint = Fingerprint(self._walker.quiet.nodes)
+        nodes = self._walker.quiet.nodes
+        self._own_fingerprint = Fingerprint([node for node in nodes if node.place.owner != EACH_SLOT])
+        self._layer_fingerprint = Fingerprint([node for node in nodes if node.place.owner == EACH_SLOT])
+        self._statistics = [found.value for found in self._walker.quiet.tensors if _is_statistic(found)]
+        self._quiet_others = [found for found in self._walker.quiet.tensors if not _is_statistic(found)]
         self._busy_ids.intersection_update(node.identity for node in self._walker.busy.nodes)
         self._publish(self._walker.busy)
 
@@ -118,6 +126,7 @@ class StateTracker:
         self.inventory = self._walker.quiet + busy
         self._watched = [found.value for found in self.inventory.tensors]
         self._versions = torch_compat.versions(self._watched)
+        self.other_tensors = busy.tensors + self._quiet_others
 
     def _edited_in_place(self) -> list[Found[Tensor]]:
         before = self._versions
@@ -137,6 +146,13 @@ class StateTracker:
         if size <= SMALL or found.place.role is Role.METRIC or found.place.path in self._edited_by_steps:
             return True
         return not self._steps_seen and size <= _LARGEST_AT_FIRST and found.place.role is Role.BUFFER
+
+
+def _is_statistic(found: Found[Tensor]) -> bool:
+    """A small buffer of one of torch's own layers. It stays what it is, so it is copied without another look."""
+    place = found.place
+    is_of_layer = place.role is Role.BUFFER and place.owner != MODEL
+    return is_of_layer and can_copy_cheaply(found.value) and found.value.numel() <= SMALL
 
 
 def _changes_structure(change: Change) -> bool:

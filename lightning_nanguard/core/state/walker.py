@@ -193,7 +193,10 @@ class Walker:
         for key, value in members:
             if type(value) in ATOMS:
                 continue
-            if holder is not None and _is_iterator(value):
+            if type(value) is Tensor:  # as nearly all of an optimizer's state is
+                if self._first_visit(value):
+                    self._collect(value, place_of(key), into)
+            elif holder is not None and _is_iterator(value):
                 into.iterators.append(HeldIterator(value, place_of(key), holder, key))
             else:
                 self._visit(value, place_of(key), depth + 1, into)
