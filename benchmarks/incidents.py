@@ -1,11 +1,13 @@
 """What a fault costs: the time until training goes on, the diagnosis within it, and the peak memory."""
 
+import argparse
 import logging
 import multiprocessing
 import statistics
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 
 import lightning as L
 import torch
@@ -15,6 +17,7 @@ from benchmarks.workloads import WORKLOADS, trainer
 from lightning_nanguard import NaNGuard
 
 FAULT, REPEAT, DAMAGE = 10, 14, 18
+clock = time.perf_counter if torch.cuda.is_available() else time.process_time
 
 
 class Timed:
@@ -28,7 +31,7 @@ class Timed:
 
     def __iter__(self):
         for step, batch in enumerate(self.batches):
-            start = time.perf_counter()
+            start = clock()
             if step not in self.profiled:
                 yield batch
             elif torch.cuda.is_available():
@@ -42,7 +45,7 @@ class Timed:
                 self.peaks[step] = peak_of(profiler)
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            self.seconds.append(time.perf_counter() - start)
+            self.seconds.append(clock() - start)
 
 
 def peak_of(profiler):
@@ -60,11 +63,10 @@ class Damage(L.Callback):
             next(module.parameters()).detach().view(-1)[0].fill_(torch.nan)
 
 
-def run(name, hidden, profiled=(), **arguments):
+def run(workload, hidden, profiled=(), **arguments):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    workload = WORKLOADS[name]
     batches, model, guard = workload.batches(22), workload.model(), NaNGuard(**arguments)
     for step in (FAULT, REPEAT):
         batches[step][2][5] = 0
@@ -81,11 +83,11 @@ def run(name, hidden, profiled=(), **arguments):
     return data.seconds, {step: state + peak for step, peak in data.peaks.items()}
 
 
-def measure(name):
+def measure(workload):
     times = {
-        "diagnosed": run(name, False)[0],
-        "bisected": run(name, True)[0],
-        "blind": run(name, False, diagnosis_seconds=0)[0],
+        "diagnosed": run(workload, False)[0],
+        "bisected": run(workload, True)[0],
+        "blind": run(workload, False, diagnosis_seconds=0)[0],
     }
     step = statistics.median(times["blind"])
     extra = [
@@ -95,20 +97,26 @@ def measure(name):
         times["bisected"][FAULT],
         times["diagnosed"][REPEAT],
     ]
-    peaks = run(name, False, profiled=(FAULT - 1, FAULT))[1]
+    peaks = run(workload, False, profiled=(FAULT - 1, FAULT))[1]
     cells = [
         f"{1000 * step:.3g} ms",
         *(f"{seconds / step - 1:.1f}" for seconds in extra),
         f"{peaks[FAULT] / peaks[FAULT - 1]:.2f}x",
     ]
-    print(f"| {WORKLOADS[name].title} | {' | '.join(cells)} |", flush=True)
+    print(f"| {workload.title} | {' | '.join(cells)} |", flush=True)
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", default=["resnet", "transformer", "mlp"], choices=WORKLOADS)
+    parser.add_argument("--scale", type=int, default=1, help="times the usual batch size")
+    args = parser.parse_args()
     print("| workload | step | skip | rollback | diagnosis | with bisection | repeat | peak memory |")
     print("|---" * 8 + "|", flush=True)
-    for name in ("resnet", "transformer", "mlp"):
-        process = multiprocessing.get_context("spawn").Process(target=measure, args=(name,))
+    for name in args.workloads:
+        size, *rest = WORKLOADS[name].shape
+        workload = replace(WORKLOADS[name], shape=(args.scale * size, *rest))
+        process = multiprocessing.get_context("spawn").Process(target=measure, args=(workload,))
         process.start()
         process.join()
 

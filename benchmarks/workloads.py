@@ -76,10 +76,13 @@ class Many(nn.Module):
 
 @dataclass(frozen=True)
 class Workload:
+    """Of its `steps`, the first `start` are counted apart."""
+
     title: str
     net: Any
     shape: tuple[int, ...]
     classes: int
+    start: int
     steps: int
     ranks: int = 1
     validates: bool = False
@@ -108,13 +111,15 @@ class Workload:
 
 
 WORKLOADS = {
-    "resnet": Workload("ResNet-20, 32x32, batch 32", resnet20, (32, 3, 32, 32), 10, 103),
-    "transformer": Workload("transformer, 4 x 256, 512 tokens", transformer, (8, 64), 1000, 103),
-    "mlp": Workload("MLP 64-128-128-10, batch 64", mlp, (64, 64), 10, 2000),
-    "many": Workload("2,000 small tensors", lambda: Many(2000), (8, 16), 16, 103),
-    "very-many": Workload("20,000 small tensors", lambda: Many(20_000), (8, 16), 16, 13),
-    "validation": Workload("ResNet-20's validation, with a metric", resnet20, (32, 3, 32, 32), 10, 100, validates=True),
-    "ddp": Workload("the transformer, 2-rank DDP", transformer, (8, 64), 1000, 103, ranks=2),
+    "resnet": Workload("ResNet-20, 32x32, batch 32", resnet20, (32, 3, 32, 32), 10, 50, 200),
+    "transformer": Workload("transformer, 4 x 256, 512 tokens", transformer, (8, 64), 1000, 25, 100),
+    "mlp": Workload("MLP 64-128-128-10, batch 64", mlp, (64, 64), 10, 100, 2000),
+    "many": Workload("2,000 small tensors", lambda: Many(2000), (8, 16), 16, 25, 125),
+    "very-many": Workload("20,000 small tensors", lambda: Many(20_000), (8, 16), 16, 10, 20),
+    "validation": Workload(
+        "ResNet-20's validation, with a metric", resnet20, (32, 3, 32, 32), 10, 10, 200, validates=True
+    ),
+    "ddp": Workload("the transformer, 2-rank DDP", transformer, (8, 64), 1000, 25, 75, ranks=2),
 }
 
 
