@@ -20,6 +20,11 @@ class Abort(BaseException):
     """Ends a replay. It is no Exception, so that the user's own handlers let it pass."""
 
 
+def abort_after(deadline: Deadline) -> None:
+    if deadline.has_passed:
+        raise Abort("the time allowed by diagnosis_seconds ran out")
+
+
 class ReplayMode(CopyOnWrite):
     """`restore` takes back each write to older memory, and each draw from a generator that an op was given.
 
@@ -68,8 +73,7 @@ class ReplayMode(CopyOnWrite):
             return op(*args, **kwargs)
         if "c10d" in op.namespace:
             raise Abort("the step talks to other ranks")
-        if self._deadline.has_passed:
-            raise Abort("the time allowed by diagnosis_seconds ran out")
+        abort_after(self._deadline)
         device_asserts.check_operands(op, args, kwargs)
         written = written_tensors(op, args, kwargs)
         if self._dtypes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -12,7 +13,7 @@ from lightning_nanguard.core.enums import Phase
 from lightning_nanguard.core.state.iterators import DrawsExhausted
 from lightning_nanguard.core.steps import StepRecord
 from lightning_nanguard.diagnosis.context import DiagnosisContext
-from lightning_nanguard.diagnosis.replay.mode import Abort
+from lightning_nanguard.diagnosis.replay.mode import Abort, abort_after
 from lightning_nanguard.diagnosis.replay.step import Finished, StepReplay
 from lightning_nanguard.diagnosis.replay.terms import ReplayOverrides, ReplayResult
 from lightning_nanguard.diagnosis.replay.update import UpdateReplay
@@ -57,7 +58,7 @@ def _attempt(context: DiagnosisContext, record: StepRecord, overrides: ReplayOve
     if context.deadline.signals.urgent:
         return ReplayResult(obstacle="a signal has cut the diagnosis short")
     sites = Sites(context.model, outermost=sys._getframe())
-    tracer = Tracer(sites, overrides.keep, overrides.editor) if trace else None
+    tracer = Tracer(sites, partial(abort_after, context.deadline), overrides.keep, overrides.editor) if trace else None
     run = (UpdateReplay if overrides.update else StepReplay)(context, record, overrides, tracer)
     try:
         run.start()

@@ -40,6 +40,7 @@ class Tracer:
     """Runs each op of a replay, and keeps a record of those that leave a non-finite value.
 
     Args:
+        may_abort: Is called between the parts of an op, of which a fused one has as many as the model has weights.
         wanted: The operations whose operands are kept.
 
     Attributes:
@@ -47,11 +48,18 @@ class Tracer:
         last_check: The latest op that has handed a tensor's truth to Python.
     """
 
-    def __init__(self, sites: Sites, wanted: Container[int] | None = None, editor: Editor | None = None) -> None:
+    def __init__(
+        self,
+        sites: Sites,
+        may_abort: Callable[[], None],
+        wanted: Container[int] | None = None,
+        editor: Editor | None = None,
+    ) -> None:
         self.half: set[torch.dtype] = set()
         self.last_check: Operation | None = None
         self.unsaved = UnsavedState()
         self._sites = sites
+        self._may_abort = may_abort
         self._editor = editor
         self._flow = Dataflow(wanted)
         self._events: dict[int, TracedOp] = {}  # by address: the last op that left this memory non-finite
@@ -95,6 +103,7 @@ class Tracer:
             self._editor.mend(call, site, call.outputs(result))
 
         for part, outputs in call.parts(result):
+            self._may_abort()
             values = [before.get(id(tensor), tensor) for tensor in part.inputs]
             operation = self._flow.add(part, values, site, node and node.name().rpartition(":")[2], number)
             bad = [(value, known[id(tensor)]) for tensor, value in zip(part.inputs, values) if id(tensor) in known]
