@@ -30,7 +30,8 @@ class CpuDeepSpeed(DeepSpeedStrategy):
 
     def setup_distributed(self):
         self.set_world_ranks()
-        deepspeed.init_distributed("gloo", timeout=runs.TIMEOUT)
+        self._set_node_environment_variables()
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False, timeout=runs.TIMEOUT)
 
     def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
         trainable = [weight for weight in model.parameters() if weight.requires_grad]
