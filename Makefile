@@ -32,11 +32,11 @@ test-extras: export DS_BUILD_OPS = 0
 test-extras: .venv-extras/ready
 	.venv-extras/bin/python $(PYTEST) tests/extras
 
-# Stops at once where there is no GPU, since the tests would only be skipped.
+# Stops at once where there is no GPU, since the tests would only be skipped. A failed test does not cost the figures.
 test-cuda: .venv-dev/ready
 	.venv-dev/bin/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no GPU')"
-	.venv-dev/bin/python -m pytest -q -m cuda $(ARGS) tests/device
-	.venv-dev/bin/python -m benchmarks.gpu
+	status=0; .venv-dev/bin/python -m pytest -q -m cuda $(ARGS) tests/device || status=1; \
+	.venv-dev/bin/python -m benchmarks.gpu && exit $$status
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .

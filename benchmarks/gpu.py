@@ -23,6 +23,7 @@ VOCABULARY = 8192
 MODELS = {"small": (256, 4), "large": (1024, 12)}  # width, layers
 VARIANTS = {
     "no guard": lambda: [],
+    "one host read alone": lambda: [HostRead()],
     "the check alone": lambda: [NaNGuard(monitors=False, snapshot_every_n_steps=10**9)],
     "`NaNGuard()`": lambda: [NaNGuard()],
 }
@@ -31,6 +32,13 @@ VARIANTS = {
 class Fused(Task):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)
+
+
+class HostRead(L.Callback):
+    """Waits for the device where the guard does, and computes nothing."""
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        optimizer.param_groups[0]["params"][0].grad.view(-1)[0].item()
 
 
 class Clock(L.Callback):
