@@ -18,6 +18,8 @@ REFUSING_NAN = {  # the loss that each makes of probabilities and labels
     "bernoulli": lambda chances, labels: (chances - labels + 0.1 * torch.bernoulli(chances.detach())).square().mean(),
     "poisson": lambda chances, labels: (chances - labels + 0.1 * torch.poisson(chances.detach())).square().mean(),
 }
+FIRST, *OTHERS = REFUSING_NAN
+OPS = [FIRST, *(pytest.param(op, marks=pytest.mark.long) for op in OTHERS)]
 
 
 class Binary(Net):
@@ -29,7 +31,7 @@ class Binary(Net):
         return REFUSING_NAN[self.op](self(batch["x"]).sigmoid(), (batch["y"] > 0).float())
 
 
-@pytest.mark.parametrize("op", REFUSING_NAN)
+@pytest.mark.parametrize("op", OPS)
 def test_a_bad_batch_and_a_bad_weight_set_off_no_assert(device, op):
     def run(fit):
         fit(Binary(op), data(6, {1: "input"}), guard := NaNGuard(), At([3], kit.poison))
@@ -41,7 +43,7 @@ def test_a_bad_batch_and_a_bad_weight_set_off_no_assert(device, op):
     assert [(step, action) for step, *_, action in incidents] == [(1, "skip"), (3, "rollback")]
 
 
-@pytest.mark.parametrize("op", REFUSING_NAN)
+@pytest.mark.parametrize("op", OPS)
 def test_looking_at_the_operands_changes_nothing_and_takes_one_read_until_the_fit_ends(device, op):
     def run(*callbacks):
         model = Binary(op)

@@ -39,6 +39,20 @@ def damaged_shard():
     return scan(f"{runs.FOLDER}/damaged.ckpt").verdict
 
 
+def saved_by_hand():
+    """After every batch, also right after the damage. Then the run resumes from one."""
+
+    def save(trainer, module, name=None):
+        trainer.save_checkpoint(f"{runs.FOLDER}/{name or trainer.global_step}.ckpt")
+
+    callbacks = kit.At([9], runs.damage_one_rank), kit.At(range(12), save)
+    result = runs.against_plain(Net, *callbacks, faults={5: "gradient"}, limit_val_batches=1, val_check_interval=4)
+    verdicts = {scan(str(path)).verdict.partition(" (")[0] for path in Path(runs.FOLDER).glob("*.ckpt")}
+    resumed = runs.fit(Net(), guard := NaNGuard(), ckpt_path=f"{runs.FOLDER}/10.ckpt")
+    save(resumed, None, "after-the-fit")
+    return result | {"verdicts": sorted(verdicts), "resumed": [runs.digest(resumed) != "bad", len(guard.incidents)]}
+
+
 def requeue(late):
     """Rank 1 gets the signal in the forward pass of its bad batch, and rank 0 `late` steps after that."""
     rank, signalled, requeues = os.environ["LOCAL_RANK"], [], []

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.distributed.test_distributed import results
+from tests.distributed.test_sharded import skip_unless_it_runs
 
 pytestmark = pytest.mark.long
 
@@ -17,6 +18,16 @@ def test_sharded_checkpoints_are_replaced_anywhere_and_checked(tmp_path_factory)
     assert [of(scenario)[0] for scenario in scenarios] == ["good (global step 6)"] * len(PLACES)
     assert of("distributed.saving.damaged_shard")[0].startswith("BAD: body.0.weight")
     assert not list(of.folder.glob("bucket*")) and not list(of.folder.rglob("last-good.ckpt.*"))
+
+
+@pytest.mark.parametrize("strategy", ["fsdp1", "fsdp1-flat", "fsdp2"])
+def test_checkpoints_that_the_user_saves_are_good_and_change_nothing(tmp_path_factory, strategy):
+    skip_unless_it_runs(strategy)
+    scenario = "distributed.saving.saved_by_hand"
+    for result in results(tmp_path_factory, strategy, 2, [scenario])(scenario):
+        assert [(each["step"], each["action"]) for each in result["incidents"]] == [(5, "skip"), (9, "rollback")]
+        assert result["equals_plain"] and not result["warnings"]
+        assert (result["verdicts"], result["resumed"]) == (["good"], [True, 2])
 
 
 def test_ranks_that_get_the_requeue_signal_at_different_moments_save_once_and_together(tmp_path_factory):

@@ -93,6 +93,8 @@ def test_tensor_parallelism_skips_and_rolls_back(sharded):
     for result in sharded(TENSOR_PARALLEL):
         assert [(each["step"], each["action"]) for each in result["incidents"]] == [(2, "skip"), (9, "rollback")]
         assert result["equals_plain"]
+    first = sharded(TENSOR_PARALLEL)[0]  # a gradient that both ranks hold counts once
+    assert first["logged_norms"] == [pytest.approx(first["true_norm"], rel=1e-5)]
 
 
 def test_stop_and_resume(sharded):

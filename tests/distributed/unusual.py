@@ -13,6 +13,7 @@ from lightning_nanguard import NaNGuard
 from tests import kit
 from tests.distributed import runs
 from tests.distributed.runs import Net, Raising, against_plain, damage_one_rank
+from tests.helpers.loggers import Recorded
 from tests.kit import At
 
 
@@ -146,4 +147,9 @@ class TensorParallel(Net):
 
 def tensor_parallel():
     strategy = partial(ModelParallelStrategy, data_parallel_size=1, tensor_parallel_size=2, timeout=runs.TIMEOUT)
-    return against_plain(TensorParallel, At([9], damage_one_rank), faults={2: "gradient"}, strategy=strategy)
+    result = against_plain(TensorParallel, At([9], damage_one_rank), faults={2: "gradient"}, strategy=strategy)
+    runs.fit(TensorParallel(count=1), NaNGuard(), strategy=strategy, logger=(logger := Recorded()), log_every_n_steps=1)
+    whole = TensorParallel()
+    whole.loss(kit.data(1)[0]).backward()
+    true_norm = torch.cat([weight.grad.flatten() for weight in whole.parameters()]).norm().item()
+    return result | {"logged_norms": logger.values.get("grad_norm"), "true_norm": true_norm}

@@ -353,3 +353,14 @@ def test_the_command_tests_another_precision(capsys):
         for trainer in ({}, {"precision": "16-true"}, {"precision": "bf16-true"}, {"precision": 32})
     ]
     assert statuses == [1, 1, 0, 0]
+
+
+def test_a_saved_incident_opens_with_a_rate_from_numpy():
+    class Scheduled(Net):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 10))
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    fit(Scheduled(), data(3, {2: "loss"}), guard := NaNGuard())
+    assert replay(guard.incidents[0].folder, Scheduled()).op == "sqrt"
