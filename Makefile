@@ -53,6 +53,7 @@ bench: .venv-dev/ready
 bench-large: .venv-dev/ready
 	.venv-dev/bin/python -m benchmarks.incidents --scale 10 --workloads resnet mlp
 	.venv-dev/bin/python -m benchmarks.dirty_data --scale 10 --seeds 2
+	.venv-dev/bin/python -m benchmarks.dirty_data --width 100 --seeds 2
 
 accuracy: .venv-dev/ready
 	.venv-dev/bin/python -m benchmarks.accuracy

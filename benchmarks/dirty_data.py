@@ -37,12 +37,11 @@ class Result(NamedTuple):
 
 
 class Classifier(L.LightningModule):
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        layers = [
-            nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU()) for a, b in ((1, 32), (32, 64))
-        ]
-        self.net = nn.Sequential(*layers, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(64 * 4 * 4, 10))
+        channels = (1, width), (width, 2 * width)
+        layers = [nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU()) for a, b in channels]
+        self.net = nn.Sequential(*layers, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2 * width * 4 * 4, 10))
 
     def forward(self, images):
         return self.net(images / images.std((1, 2, 3), keepdim=True))
@@ -60,7 +59,7 @@ def shifted(images, labels):
     return torch.cat([images.roll(shift, (2, 3)) for shift in shifts]), labels.repeat(len(shifts))
 
 
-def fit(seed, damage, is_guarded, copies, seat):
+def fit(seed, damage, is_guarded, copies, width, seat):
     """Test accuracy, the CPU seconds of the first epoch, and those of the later ones."""
     digits = load_digits()
     images, labels = torch.tensor(digits.images).float().unsqueeze(1), torch.tensor(digits.target)
@@ -71,7 +70,7 @@ def fit(seed, damage, is_guarded, copies, seat):
     if damage is not None:
         train[0][bad] = damage
     guards = [NaNGuard()] if is_guarded else []
-    model = Classifier()
+    model = Classifier(width)
     epoch_ends = []
 
     def end_epoch():
@@ -96,11 +95,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--scale", type=int, default=1, help="copies of the data set")
+    parser.add_argument("--width", type=int, default=32, help="channels of the first layer")
     args = parser.parse_args()
+    size = args.scale, args.width
     print("| data | test accuracy | that of the clean run | first epoch | later epochs |\n|---|---|---|---|---|")
     for name, damage in DAMAGE.items():
         pairs = [
-            [partial(fit, seed, None, False, args.scale), partial(fit, seed, damage, True, args.scale)]
+            [partial(fit, seed, None, False, *size), partial(fit, seed, damage, True, *size)]
             for seed in range(args.seeds)
         ]
         results = [(plain, guarded) for (plain,), (guarded,) in run_pairs(pairs)]

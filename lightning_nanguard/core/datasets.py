@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -61,8 +62,13 @@ def digest_of(numbers: Mapping[str, torch.Tensor]) -> str:
     return summary.hexdigest()[:16]
 
 
+@functools.cache
+def _seeded_state() -> RNGState:
+    return RNGState.from_seed(0, _CPU)
+
+
 def _seeded_item(dataset: Any, index: int) -> dict[str, torch.Tensor]:
-    RNGState.from_seed(0, _CPU).restore(_CPU)
+    _seeded_state().restore(_CPU)
     return {path: tensor.clone() for path, tensor in all_numbers(dataset[index]).items()}
 
 

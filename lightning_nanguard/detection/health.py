@@ -292,7 +292,9 @@ class _Plan:
         }
 
     def buffers(self) -> Probe:
-        return Probe(self.model.buffers(), self._allowlist, self._device, self._buffer_joiner)
+        """Without the counts, of which each normalisation layer has one."""
+        named = {name: buffer for name, buffer in self.model.buffers().items() if buffer.dtype is not torch.int64}
+        return Probe(named, self._allowlist, self._device, self._buffer_joiner)
 
     def _probe(self, named: dict[str, Tensor]) -> Probe:
         return Probe(named, self._allowlist, self._device, None if self._is_sharded else Joiner())

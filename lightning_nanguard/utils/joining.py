@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_nanguard.utils import tensors
 
@@ -36,7 +36,7 @@ class Joiner:
         self._others: list[int] = []
 
     def joined(self, values: list[Tensor]) -> list[Tensor]:
-        """Fewer tensors with the same elements. Integers may be left out."""
+        """Fewer tensors with the same elements."""
         if len(values) < _FEWEST:
             return values
         if list(map(type, values)) == self._types:
@@ -50,8 +50,7 @@ class Joiner:
             return values
         with torch.set_grad_enabled(False):
             joined = [group.join(_with_memory(group.pick(values))) for group in self._groups]
-        floats = [tensor for tensor in joined if tensor.is_floating_point() or tensor.is_complex()]
-        return floats + [values[index] for index in self._others]
+        return joined + [values[index] for index in self._others]
 
     def _group(self, values: list[Tensor]) -> None:
         by_form: dict[Any, list[int]] = defaultdict(list)
@@ -72,10 +71,7 @@ class Joiner:
 
 def _can_join(tensor: Tensor) -> bool:
     """A view into a larger tensor is left out, since its address does not show that the memory has been freed."""
-    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu or not tensors.is_dense(tensor):
-        return False
-    is_small = 0 < tensor.numel() <= _SMALL
-    return is_small and not tensor.storage_offset() and (tensors.is_ordinary(tensor) or tensor.dtype == torch.int64)
+    return tensor.is_cpu and tensors.is_ordinary(tensor) and tensor.numel() <= _SMALL and not tensor.storage_offset()
 
 
 def _with_memory(values: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -12,7 +12,7 @@ from lightning_nanguard.utils.joining import Joiner
 def many():
     torch.manual_seed(0)
     shapes = [(3, 4), (5, 4), (7,), (), (100, 100)]
-    return [torch.randn(shape) for shape in shapes for _ in range(10)] + [torch.tensor(3) for _ in range(10)]
+    return [torch.randn(shape) for shape in shapes for _ in range(10)]
 
 
 def freed():
@@ -39,7 +39,7 @@ def test_small_tensors_of_like_shape_become_one_and_large_ones_stay():
         freed,
     ],
 )
-@pytest.mark.parametrize("position", [0, -1])
+@pytest.mark.parametrize("position", [0, 35])
 def test_a_tensor_may_change_its_form_between_calls(replace, position):
     values, joiner = many(), Joiner()
     joiner.joined(values)
