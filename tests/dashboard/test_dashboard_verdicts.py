@@ -60,7 +60,8 @@ def test_the_overview_lists_every_run_with_the_worst_first(real, tab, capsys):
     assert [name for name in rows if name in ENDINGS] == list(ENDINGS)
 
     assert rows["no_callback"][:4] == ["No guard nothing protects this run from NaN", "", "–", "–"]  # noqa: RUF001
-    assert rows["accumulated"][:4] == ["Recovered", "domain-error ×1", "200", "8"]  # noqa: RUF001
+    assert rows["accumulated"][:4] == ["Recovered 1 bad sample", "domain-error ×1", "200", "8"]  # noqa: RUF001
+    assert (rows["healed"][0], rows["dirty"][0]) == ("Recovered with the remedy lower-rate", "Recovered 6 bad samples")
     assert all(re.fullmatch(r"just now|\d+ min ago", row[4]) for row in rows.values())
 
     assert main(["show", str(real["healthy"].folder.parent), "--json"]) == 0
@@ -76,7 +77,9 @@ def test_the_overview_lists_every_run_with_the_worst_first(real, tab, capsys):
 
 
 def test_a_stopped_run_shows_the_way_on(real, tab):
-    way_on = text(tab("real/stopped"), ".way-on")
+    page = tab("real/stopped")
+    assert "Training has been diverging" in text(page, ".detail .explanation")  # the stop itself is only a repeat
+    way_on = text(page, ".way-on")
     checkpoint = real["stopped"].folder / "nanguard" / "last-good.ckpt"
     assert checkpoint.exists()
     assert f'trainer.fit(model, ckpt_path="{checkpoint}")' in way_on

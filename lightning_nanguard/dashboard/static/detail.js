@@ -128,8 +128,11 @@ function source({ file, line, place, evidence, source: given }) {
   const filled = ([, text]) => text.trim();
   const lines = all.slice(all.findIndex(filled), all.findLastIndex(filled) + 1);
   const indent = Math.min(...lines.map(([, text]) => text.search(/\S/)).filter((width) => width >= 0));
-  const row = ([at, text]) =>
-    h(at === line ? "div.guilty" : "div", h("span.number", {}, at), h("code", text.slice(indent)));
+  function row([at, text]) {
+    const code = h("code", text.slice(indent));
+    code.style.setProperty("--indent", Math.max(0, text.search(/\S/) - indent));
+    return h(at === line ? "div.guilty" : "div", h("span.number", {}, at), code);
+  }
   return h(
     "figure.source",
     h(

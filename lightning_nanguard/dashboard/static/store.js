@@ -162,8 +162,9 @@ export function createStore(changed) {
 
 /** What to open first: what the verdict rests on, else the diagnosis of the gravest incident, else a warning. */
 function mostUrgent({ incidents, findings, verdict }) {
+  const stop = incidents.findLast(({ action }) => action === "stop");
   const decisive = {
-    stopped: incidents.findLast(({ action }) => action === "stop"),
+    stopped: stop && { id: stop.group }, // the verdict gives the reason, and a repeat has no diagnosis of its own
     regressed: findings.findLast(({ code }) => code === "regression"),
     unhandled: incidents.find(({ action }) => action === "report"),
     masked: verdict.masked && incidents.find(({ cause }) => cause === verdict.masked.cause),

@@ -44,12 +44,12 @@ export function createSweep({ chooseRun }) {
 
   function row(run) {
     const link = { ...linkTo({ run: run.run }, () => chooseRun(run.run)), "data-key": `run ${run.run}` };
-    const isTelling = !["healthy", "running", "recovered"].includes(run.level);
+    const more = remark(run);
     return h(
       "tr",
       { "data-level": run.level },
       h("th", { scope: "row" }, run.has_data ? h("a.link", link, run.run) : run.run),
-      h("td.judged", h("b", run.title), isTelling && h("span.muted", { title: run.reason }, " ", run.reason)),
+      h("td.judged", h("b", run.title), more && h("span.muted", { title: more }, " ", more)),
       h("td.cause", mainCause(run), run.causes.length > 0 && h("span.muted", ` ×${whole(run.causes[0][1])}`)),
       h("td.figure", run.steps === null ? "–" : whole(run.steps)),
       h("td.figure.lost", run.is_guarded ? whole(run.lost_steps) : "–"),
@@ -57,6 +57,13 @@ export function createSweep({ chooseRun }) {
     );
   }
   return { element, update };
+}
+
+/** The reason, where it says more than the title. A recovered run says how it differs from its neighbours in a sweep. */
+function remark({ level, reason, remedies, bad_samples: samples }) {
+  if (level !== "recovered") return ["healthy", "running"].includes(level) ? null : reason;
+  const changes = remedies.map(({ name }) => `with the remedy ${name}`);
+  return [...changes, ...(samples ? [plural(samples, "bad sample")] : [])].join(", ");
 }
 
 const mainCause = ({ causes, warning_codes: warnings }) => causes[0]?.[0] ?? warnings[0];

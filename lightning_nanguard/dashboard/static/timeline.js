@@ -115,7 +115,10 @@ function overlays({ findings, incidents, restarts, curves, verdict }, selected, 
     s("g.rollbacks", rollbacks.slice(0, MOST_RULES).map(undone)),
     restarts.map(({ step }) => step > 0 && [rule(step, "resume"), note(step, "resume", `resumed at ${whole(step)}`)]),
     elsewhere(restarts, curves, x, top),
-    verdict.onset !== null && verdict.level === "diverged" && span(verdict.onset, x.end, "onset.stop"),
+    verdict.level === "diverged" && [
+      span(verdict.onset, x.end, "onset.stop"),
+      note(verdict.onset, "stop", `diverging since ${whole(verdict.onset)}`),
+    ],
     selected && [
       span(Math.min(selected.onset ?? Infinity, selected.step), selected.at, `onset.${kindOf(selected)}`),
       rule(selected.x, kindOf(selected)),
