@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from lightning_nanguard.cli.complaints import complain
 from lightning_nanguard.records import FormatError
-from lightning_nanguard.reporting import text
 from lightning_nanguard.utils.errors import brief
 
 COMMANDS = (
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 0
     except (ValueError, OSError, ImportError) as error:
-        print(text.printable(f"nanguard: {error if isinstance(error, FormatError) else brief(error)}"), file=sys.stderr)
+        complain(error if isinstance(error, FormatError) else brief(error))
         return 2
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import argparse
 import json
 import posixpath
-import sys
 
+from lightning_nanguard.cli.complaints import complain_of_damage
 from lightning_nanguard.cli.paths import existing
 from lightning_nanguard.formats import samples_csv, samples_file
-from lightning_nanguard.reporting import text
 from lightning_nanguard.utils import files
 
 HELP = "list the bad samples of a run, as CSV"
@@ -35,9 +34,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _rows(path: str, with_run: bool) -> list[dict[str, object]]:
     samples, damaged = samples_file.read(path)
-    if damaged:
-        print(
-            text.printable(f"nanguard: passed over {text.plural(damaged, 'damaged line')} in {path}"), file=sys.stderr
-        )
+    complain_of_damage(damaged, path)
     run = {"run": posixpath.dirname(path)} if with_run else {}
     return [sample.to_dict() | run for sample in samples.records()]

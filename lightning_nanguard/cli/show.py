@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import posixpath
-import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from lightning_nanguard.cli.complaints import complain, complain_of_damage
 from lightning_nanguard.cli.paths import existing
 from lightning_nanguard.cli.statuses import statuses_at
 from lightning_nanguard.core.status import Status
@@ -37,18 +37,30 @@ def run(args: argparse.Namespace) -> int:
     if paths and not runs and not statuses:
         return 2
     if args.json:
-        entries = [journal.entry(record) | {"journal": path} for path, records in runs.items() for record in records]
-        by_kind = {f"{kind}s": [each for each in entries if each["kind"] == kind] for kind in ("incident", "finding")}
-        print(json.dumps(by_kind | {"runs": [_run_entry(*each) for each in statuses.items()]}, indent=2))
-    elif not runs and not statuses:
-        print(text.printable(f"No journal in {args.path}. A run writes one at its first incident or finding."))
+        print(json.dumps(_as_json(runs, statuses), indent=2))
+    elif runs or statuses:
+        print("\n\n".join(_as_text(runs, statuses)))
     else:
-        shown = [
-            _describe(path, records, statuses.pop(posixpath.dirname(path), None)) for path, records in runs.items()
-        ]
-        shown += [_describe(folder, [], status) for folder, status in statuses.items()]
-        print("\n\n".join(part for parts in shown for part in parts))
+        print(text.printable(f"No journal in {args.path}. A run writes one at its first incident or finding."))
     return 0
+
+
+def _as_json(runs: Mapping[str, _Records], statuses: Mapping[str, Status]) -> dict[str, object]:
+    entries = [journal.entry(record) | {"journal": path} for path, records in runs.items() for record in records]
+    return {
+        "incidents": [entry for entry in entries if entry["kind"] == "incident"],
+        "findings": [entry for entry in entries if entry["kind"] == "finding"],
+        "runs": [_run_entry(folder, status) for folder, status in statuses.items()],
+    }
+
+
+def _as_text(runs: Mapping[str, _Records], statuses: Mapping[str, Status]) -> Iterator[str]:
+    """Each journal with the status beside it, and then the runs that have only a status."""
+    others = dict(statuses)
+    for path, records in runs.items():
+        yield from _describe(path, records, others.pop(posixpath.dirname(path), None))
+    for folder, status in others.items():
+        yield from _describe(folder, [], status)
 
 
 def _run_entry(folder: str, status: Status) -> dict[str, object]:
@@ -71,15 +83,10 @@ def _readable(paths: list[str]) -> Iterator[tuple[str, _Records]]:
         try:
             records, damaged = journal.read(path)
         except (FormatError, OSError) as error:
-            _complain(str(error) if isinstance(error, FormatError) else f"{path} cannot be read ({brief(error)})")
+            complain(str(error) if isinstance(error, FormatError) else f"{path} cannot be read ({brief(error)})")
             continue
-        if damaged:
-            _complain(f"passed over {text.plural(damaged, 'damaged line')} in {path}")
+        complain_of_damage(damaged, path)
         yield path, records
-
-
-def _complain(message: str) -> None:
-    print(text.printable(f"nanguard: {message}"), file=sys.stderr)
 
 
 def _describe(path: str, records: _Records, status: Status | None) -> Iterator[str]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import posixpath
-import sys
 from collections.abc import Callable
 from functools import partial
 
+from lightning_nanguard.cli.complaints import complain
 from lightning_nanguard.core.status import Status
 from lightning_nanguard.formats import events, journal, status_file, status_json
 from lightning_nanguard.records import FormatError
-from lightning_nanguard.reporting import text
 from lightning_nanguard.utils import files
 
 
@@ -53,5 +52,5 @@ def _unless_damaged(read: Callable[[], Status | None]) -> Status | None:
     try:
         return read()
     except (FormatError, OSError) as error:
-        print(text.printable(f"nanguard: {error}"), file=sys.stderr)
+        complain(error)
         return None

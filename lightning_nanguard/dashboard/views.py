@@ -5,21 +5,19 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from lightning_nanguard.core.enums import Action
-from lightning_nanguard.core.status import Heartbeat, Status
 from lightning_nanguard.core.verdict import is_silent, judge
 from lightning_nanguard.dashboard import curves
 from lightning_nanguard.dashboard.documents import Document
 from lightning_nanguard.dashboard.heatmap import MEASURES
 from lightning_nanguard.dashboard.history import Run
 from lightning_nanguard.dashboard.reader import Outline
-from lightning_nanguard.records import Finding, Incident
+from lightning_nanguard.dashboard.statuses import status_of
 
-LOADER_LAG = 10.0  # seconds by which TensorBoard may be behind the event files: it reads them every 5
-_OLD_PATIENCE = 1800.0  # seconds. Release 0.1 gave signs of life only on logging steps.
+_LOADER_LAG = 10.0  # seconds by which TensorBoard may be behind the event files: it reads them every 5
 _LISTED = ("step", "onset", "cause", "action", "place", "phase", "restored_step")
 _FINDING = ("step", "code", "severity", "place", "message")
 _INHERITED = ("source", "path", "experiments", "explanation", "advice", "file", "line", "op", "place")
@@ -27,8 +25,8 @@ _INHERITED = ("source", "path", "experiments", "explanation", "advice", "file", 
 
 def verdict(run: Run, written: float | None = None) -> dict[str, Any]:
     """`written` is the time of the run's last event, for one whose status does not say."""
-    status = _status(run, written)
-    now = time.time() - LOADER_LAG
+    status = status_of(run, written)
+    now = time.time() - _LOADER_LAG
     judged = judge(status, now)
     return {
         "level": judged.level.value,
@@ -112,36 +110,6 @@ def incident(run: Run, id: str) -> dict[str, Any] | None:
     original = _originals(run)[id]
     borrowed = {key: original.data.get(key) for key in _INHERITED if not found.data.get(key)}
     return found.data | borrowed | {"borrowed": original is not found, "borrowed_fields": list(borrowed)}
-
-
-def _status(run: Run, written: float | None) -> Status:
-    latest = next(reversed(run.of("status")), None)
-    if latest and latest.fit:
-        return latest.data["status"]
-
-    # Release 0.1 wrote a status only for a guard, and only now and then: it and the records can each be ahead.
-    incidents = [_as_incident(document.data) for document in run.of("incident")]
-    findings = [Finding(**{key: document.data.get(key) for key in _FINDING}) for document in run.of("finding")]  # type: ignore[arg-type]
-    told = Status.of_records(incidents, findings)
-    if latest is None:
-        return replace(told, is_guarded=bool(incidents))
-    stored: Status = latest.data["status"]
-    return replace(
-        stored,
-        steps=max(stored.steps or 0, *(incident.step + 1 for incident in incidents), 0),
-        causes=Counter(stored.causes) | Counter(told.causes),
-        lost_steps=max(stored.lost_steps, told.lost_steps),
-        rollbacks=max(stored.rollbacks, told.rollbacks),
-        unhandled=told.unhandled,
-        warnings=told.warnings,
-        heartbeat=Heartbeat(max(latest.time, written or 0), _OLD_PATIENCE),
-    )
-
-
-def _as_incident(data: dict[str, Any]) -> Incident:
-    """With the fields that a status is made from."""
-    counted = {key: data[key] for key in ("step", "cause", "action", "lost_steps", "restored_step") if data.get(key)}
-    return Incident(**{"step": 0, "epoch": 0, "symptom": "", "phase": ""} | counted)  # type: ignore[arg-type]
 
 
 def _entry(document: Document, keys: tuple[str, ...]) -> dict[str, Any]:

@@ -36,13 +36,6 @@ def deed(fault: Fault, outcome: Outcome) -> str | None:
     return f"dropped {what} and trained on the other {outcome.kept}"
 
 
-def too_many(bad_samples: int, sound_samples: int, max_lost_share: float) -> str:
-    count = f"{text.plural(bad_samples, 'sample')} failed so far, more than max_lost_share={max_lost_share:g} allows"
-    if 2 * sound_samples > bad_samples:
-        return f"{count}; most are not bad in themselves, so look for the fault in the code, not the data"
-    return f"{count}; repair the data, or raise that share"
-
-
 def dropping_breaks_hook(summary: str) -> str:
     return (
         f"A hook at the end of the validation raised {summary} after bad samples had been left out. It may count on "

@@ -13,8 +13,8 @@ from lightning_nanguard.core.status import RemedyText, Stop
 from lightning_nanguard.core.tally import Tally
 from lightning_nanguard.records import Incident, NaNGuardError, keep_capped
 from lightning_nanguard.reporting import incidents
-from lightning_nanguard.reporting.incidents import RunTotals
 from lightning_nanguard.reporting.reporter import Reporter
+from lightning_nanguard.reporting.stop_text import RunTotals, stop_message, why_stopped
 
 _COUNTS_EVERY = 10  # logging steps
 
@@ -66,11 +66,11 @@ class Ledger:
         originals = (each for each in reversed(self.records) if each.repeat_of is None and each.step == last.repeat_of)
         totals = self._totals(steps, self.tally.lost_steps, outcome)
         assert outcome.stop_reason is not None
-        self.stop = Stop(incidents.why_stopped(outcome.stop_reason, fault, totals), checkpoint)
+        self.stop = Stop(why_stopped(outcome.stop_reason, fault, totals), checkpoint)
         if better := outcome.better:
             remedy = RemedyText(better.name, better.change, better.fix)
             self.stop = replace(self.stop, heal=better.level.argument, remedy=remedy)
-        return NaNGuardError(incidents.stop_message(fault, outcome, totals, checkpoint, next(originals, last)), last)
+        return NaNGuardError(stop_message(fault, outcome, totals, checkpoint, next(originals, last)), last)
 
     def on_logging_step(self) -> None:
         """The counts are logged whenever they change, so a logging step only has to extend their lines."""

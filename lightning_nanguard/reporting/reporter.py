@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 
 from lightning_nanguard.core.bad_samples import KnownSample
-from lightning_nanguard.core.enums import Action, Severity
+from lightning_nanguard.core.enums import Severity
 from lightning_nanguard.core.loop import Loggers
 from lightning_nanguard.formats import incident_folder, journal, status_file
 from lightning_nanguard.formats.run_folder import RunFolder
 from lightning_nanguard.records import MAX_KEPT, Finding, Incident
 from lightning_nanguard.reporting import console, text
 from lightning_nanguard.reporting.event_log import EventLog
+from lightning_nanguard.reporting.repeats import Repeats
+from lightning_nanguard.reporting.titles import Titles
 from lightning_nanguard.reporting.tracker_reports import TrackerReports
 from lightning_nanguard.utils import files
 from lightning_nanguard.utils.errors import ErrorLog
@@ -41,9 +42,8 @@ class Reporter:
         self._errors = errors
         self._rank = rank
         self._queued: dict[str, float] = {}
-        self._repeats: Counter[int] = Counter()
-        self._last_done: dict[int, tuple[str, str | None]] = {}  # the action and remedy last said of each fault
-        self._titles: Counter[str] = Counter()
+        self._repeats = Repeats()
+        self._titles = Titles()
         self._has_begun = False
         self._has_lost_records = False
         self._has_old_status = False
@@ -91,8 +91,8 @@ class Reporter:
         with self._errors.suppress_and_warn("a report"):
             if incident.repeat_of is None:
                 self.say(text.report(incident))
-            else:
-                self._say_repeat(incident, incident.repeat_of)
+            elif line := self._repeats.add(incident):
+                self.say(line)
             title = f"incident/{incident.step:06d}-{incident.cause}"
             self._store(incident, title, text.full_report(incident), current_step)
 
@@ -146,18 +146,7 @@ class Reporter:
         for name, flush in self._loggers.waiting_loggers():
             with self._errors.suppress_and_warn(f"logging to {name}"):
                 flush()
-        with self._tensorboard():
-            for writer in self._loggers.tensorboard_writers():
-                writer.flush()
-
-    def _say_repeat(self, incident: Incident, first_step: int) -> None:
-        self._repeats[first_step] += 1
-        count = self._repeats[first_step] + 1
-        is_milestone = count == 2 or str(count).rstrip("0") == "1"  # 2, 10, 100, ...
-        is_routine = not incident.lost_steps and self._last_done.get(first_step) == (incident.action, incident.remedy)
-        if is_milestone or not (is_routine or incident.action == Action.SKIP.value):
-            self._last_done[first_step] = incident.action, incident.remedy
-            self.say(text.repeat_line(incident, count))
+        self.events.flush()
 
     def _store(self, record: Incident | Finding, title: str, message: str, current_step: int) -> None:
         self.records_stored += 1
@@ -168,19 +157,13 @@ class Reporter:
                 self._has_lost_records = True
                 self.say("NaNGuard: the journal is full. From now on it keeps only its first and its latest records.")
         self.trackers.add_record(record, title, message)
-        if self._titles.total() >= MAX_EVENTS:
-            return
-        self._titles[title] += 1
-        if self._titles.total() == MAX_EVENTS and self._loggers.tensorboard_writers():
-            self.say(f"NaNGuard: TensorBoard has been sent {MAX_EVENTS:,} records. The journal gets the rest.")
-        if self._titles[title] > 1:
-            title += f"-{self._titles[title]}"
+        if self._titles.given < MAX_EVENTS:
+            self._send_to_tensorboard(record, self._titles.unique(title), message, current_step)
+
+    def _send_to_tensorboard(self, record: Incident | Finding, title: str, message: str, current_step: int) -> None:
         entry = journal.entry(record)
         self.begin(None)
         self.events.add("records", entry["kind"], entry | {"at": current_step})
-        with self._tensorboard():
-            for writer in self._loggers.tensorboard_writers():
-                writer.add_text(f"nanguard/{title}", text.fenced(message), self._loggers.step)
-
-    def _tensorboard(self) -> AbstractContextManager[None]:
-        return self._errors.suppress_and_warn("logging to TensorBoardLogger")
+        self.events.add_report(title, message)
+        if self._titles.given == MAX_EVENTS and self.events.is_on:
+            self.say(f"NaNGuard: TensorBoard has been sent {MAX_EVENTS:,} records. The journal gets the rest.")

@@ -78,11 +78,6 @@ def full_report(incident: Incident) -> str:
     return "\n".join(lines)
 
 
-def repeat_line(incident: Incident, count: int) -> str:
-    first = f"fault of step {incident.repeat_of} ({incident.cause})"
-    return printable(f"NaNGuard: the {first} has now occurred {count} times (step {incident.step}): {incident.done}")
-
-
 def finding_text(finding: Finding) -> str:
     place = f" in {finding.place}" if finding.place else ""
     title = printable(f"NaNGuard {finding.severity} at step {finding.step}: {finding.code}{place}")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from lightning_nanguard.core.enums import Action, Severity
 from lightning_nanguard.core.loop import Loggers
 from lightning_nanguard.records import Finding, Incident
 from lightning_nanguard.reporting import console
+from lightning_nanguard.reporting.titles import Titles
 from lightning_nanguard.utils.errors import ErrorLog
 
 MAX_REPORTS = 100  # of incidents and findings in one fit
@@ -19,16 +18,15 @@ class TrackerReports:
     def __init__(self, loggers: Loggers, errors: ErrorLog) -> None:
         self._loggers = loggers
         self._errors = errors
-        self._titles: Counter[str] = Counter()
+        self._titles = Titles()
 
     def add_record(self, record: Incident | Finding, title: str, report: str) -> None:
         if not _is_news(record) or not self._loggers.report_loggers():
             return
-        self._titles[title] += 1
-        count = self._titles[title]
-        if self._titles.total() <= MAX_REPORTS:
-            self.add(title if count == 1 else f"{title}-{count}", report)
-        elif self._titles.total() == MAX_REPORTS + 1:
+        title = self._titles.unique(title)
+        if self._titles.given <= MAX_REPORTS:
+            self.add(title, report)
+        elif self._titles.given == MAX_REPORTS + 1:
             console.say(f"NaNGuard: the logger has been sent {MAX_REPORTS} reports. The journal gets the rest.")
 
     def add(self, title: str, report: str) -> None:
