@@ -38,11 +38,9 @@ STOPWATCH = """(parts) => {
         console.log("stopwatch", ...times.map((time) => (performance.timeOrigin + time - start) / 1000));
     }
 }"""
-CLICK = """async () => {
-    const find = () => document.querySelector("[data-plugin-id=nanguard]");
-    while (!find()) await new Promise(requestAnimationFrame);
+CLICK = """() => {
     window.clicked = performance.timeOrigin + performance.now();
-    find().click();
+    document.querySelector("[data-plugin-id=nanguard]").click();
 }"""
 
 
@@ -135,18 +133,12 @@ def click_when_idle(page, url):
     page.evaluate(CLICK)
 
 
-def click_at_once(page, url):
-    page.goto(url)
-    page.evaluate(CLICK)
-
-
 def follow_link(page, url):
     page.goto(f"{url}#nanguard")
 
 
 VISITS = {
     "click in a loaded TensorBoard": click_when_idle,
-    "click while TensorBoard loads": click_at_once,
     "cold load of a link to the tab": follow_link,
 }
 
