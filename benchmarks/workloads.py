@@ -114,7 +114,7 @@ WORKLOADS = {
     "resnet": Workload("ResNet-20, 32x32, batch 32", resnet20, (32, 3, 32, 32), 10, 50, 200),
     "transformer": Workload("transformer, 4 x 256, 512 tokens", transformer, (8, 64), 1000, 25, 100),
     "mlp": Workload("MLP 64-128-128-10, batch 64", mlp, (64, 64), 10, 100, 2000),
-    "many": Workload("2,000 small tensors", lambda: Many(2000), (8, 16), 16, 25, 125),
+    "many": Workload("2,000 small tensors", lambda: Many(2000), (8, 16), 16, 55, 155),
     "very-many": Workload("20,000 small tensors", lambda: Many(20_000), (8, 16), 16, 10, 20),
     "validation": Workload(
         "ResNet-20's validation, with a metric", resnet20, (32, 3, 32, 32), 10, 10, 200, validates=True
