@@ -75,7 +75,7 @@ class NaNGuard(GuardCallback):
         diagnosis_seconds: float = 120.0,
         save_data: bool = True,
         sample_id_field: str | int | None = None,
-        allow_non_finite: Sequence[str] = (),
+        allow_non_finite: str | Sequence[str] = (),
     ) -> None:
         super().__init__()
         self.on_nan = arguments.choice("on_nan", on_nan, [each.value for each in OnNaN])

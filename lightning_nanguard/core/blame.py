@@ -51,7 +51,7 @@ class Blame:
         dropping: None if no way was found.
         position: Where in the first of them the non-finite values lie.
         older_weights_cope: So the model has changed for the worse, and these samples are only the first to show it.
-        looks_sound: No sample is an outlier, and smaller weights cope with them, as when a softmax saturates.
+        looks_sound: No sample is an outlier, and smaller weights or float32 cope with them.
     """
 
     step: int

@@ -49,7 +49,7 @@ def explain(context: DiagnosisContext, record: StepRecord, diagnosis: Diagnosis)
     )
     if record.raised.provocation is Provocation.SAMPLE:
         text = f"All values are finite, and this code refuses the samples named: {record.raised.summary}"
-        fix = 'mend these samples or leave them out; NaNGuard(heal="all") drops them'
+        fix = 'have NaNGuard(heal="all") drop the samples that this code refuses'
         return replace(diagnosis, cause=Cause.BAD_INPUT, explanation=text, advice=fix)
     return _as_numerical(context, record, diagnosis, is_decomposition=watch.failed_decomposition is not None)
 

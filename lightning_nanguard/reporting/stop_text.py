@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from lightning_nanguard.core.enums import StopReason
+from lightning_nanguard.core.enums import Split, StopReason
 from lightning_nanguard.core.fault import Fault
 from lightning_nanguard.core.outcome import Outcome
 from lightning_nanguard.records import Incident
@@ -29,6 +29,8 @@ def stop_message(
 ) -> str:
     assert outcome.stop_reason is not None
     when = f"at step {totals.steps - 1}" if totals.steps and not fault.before_training else "before its first step"
+    if fault.split is not Split.TRAIN and fault.step:
+        when = f"at step {fault.step}"  # as its report counts
     lines = [
         f"NaNGuard stopped the run {when}: {why_stopped(outcome.stop_reason, fault, totals)}.",
         _way_on(checkpoint, outcome.is_intact),

@@ -258,3 +258,16 @@ def test_a_step_that_finds_its_iterator_at_the_end_closes_the_epoch():
         return kit.state(fit(Drawing(), DataLoader(Stream(), 8), *callbacks, max_epochs=2))
 
     kit.assert_same(run(NaNGuard()), run())
+
+
+def test_ordinary_samples_that_only_16_bits_fail_on_are_not_listed():
+    class Wide(Net):
+        def loss(self, batch):
+            scaled = torch.nn.functional.linear(batch["gate"][:, None], torch.full((1, 1), 5e4))
+            return super().loss(batch) + 0 * scaled.float().mean()
+
+    guard, items = NaNGuard(), rows()
+    for index in (19, 42):
+        items[index]["gate"] = torch.tensor(1.6)
+    fit(Wide(), DataLoader(items, 8), guard, precision="16-mixed")
+    assert (actions(guard), guard.bad_samples) == (["skip", "drop"], [])

@@ -297,6 +297,7 @@ def test_on_nan_stop_saves_and_raises_after_the_validation():
     with pytest.raises(NaNGuardError, match=r"last-good\.ckpt") as raised:
         validated(Logs(), NaNGuard(on_nan="stop"))
     assert raised.value.incident.phase == "validation"
+    assert f"stopped the run at step {raised.value.incident.step}:" in str(raised.value)
 
 
 @pytest.mark.parametrize(("method", "phase"), [("test", "test"), ("predict", "predict"), ("validate", "validation")])

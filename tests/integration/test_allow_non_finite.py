@@ -136,8 +136,9 @@ def test_a_bad_value_is_refused_by_name(value):
         NaNGuard(allow_non_finite=value)
 
 
-def test_it_can_be_set_in_yaml(monkeypatch):
-    config = """
+@pytest.mark.parametrize("names", ['["*.mean_error", scores]', '"*.mean_error"'])
+def test_it_can_be_set_in_yaml(names, monkeypatch):
+    config = f"""
 seed_everything: 0
 trainer:
   accelerator: cpu
@@ -147,7 +148,7 @@ trainer:
   callbacks:
     - class_path: lightning_nanguard.NaNGuard
       init_args:
-        allow_non_finite: ["*.mean_error", scores]
+        allow_non_finite: {names}
 """
     Path("run.yaml").write_text(config)
     monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", "run.yaml"])

@@ -3,6 +3,7 @@
 import re
 from functools import partial
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -219,3 +220,30 @@ def test_a_spike_names_its_layer_and_samples(on_spike):
     assert "field y reaches 500 in samples 2, 6," in finding.message
     assert [(each.place, each.samples) for each in guard.incidents] == [(layer, (2, 6))] * (on_spike == "skip")
     assert not guard.bad_samples
+
+
+def test_a_cap_on_top_of_a_lowered_rate_lowers_the_rate_that_is_applied():
+    applied = []
+
+    class Line(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.net = torch.nn.Linear(4, 1)
+
+        def training_step(self, batch):
+            return torch.nn.functional.mse_loss(self.net(batch), batch.sum(1, keepdim=True))
+
+        def configure_optimizers(self):
+            return Noting(self.parameters(), lr=3.0)
+
+    class Noting(torch.optim.SGD):
+        def step(self, closure):
+            loss = super().step(closure)
+            applied.append(self.param_groups[0]["lr"])
+            return loss
+
+    batches = list(torch.randn(64, 4, generator=torch.Generator().manual_seed(0)).split(8))
+    kit.trainer(guard := NaNGuard(heal="all")).fit(Line(), iter(batches * 15))
+    assert [incident.remedy for incident in guard.incidents] == [None, "lower-rate", "cap-rate"]
+    assert applied[-1] == pytest.approx(3.0 * 0.3 * 0.3)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from lightning_nanguard.core import batches
 from lightning_nanguard.core.bad_fields import usually_non_finite
 from lightning_nanguard.core.blame import Blame, Dropping, Verdict
@@ -77,7 +79,10 @@ class _Examination:
             return False
         weights = {name: weight for name, weight in context.model.parameters.items() if tensors.is_ordinary(weight)}
         halved = {name: weight.detach().cpu() / 2 for name, weight in weights.items()}
-        return bool(replay(context, self._record, ReplayOverrides(weights=halved)).finite)
+        changes = [ReplayOverrides(weights=halved)]
+        if self._provenance and self._provenance.culprit.dtype in tensors.HALF:
+            changes.append(ReplayOverrides(dtype=torch.float32))
+        return any(replay(context, self._record, change).finite for change in changes)
 
     def _among_samples(self, part: BatchPart) -> Verdict | None:
         variants = variants_of(self._context, self._record, part)

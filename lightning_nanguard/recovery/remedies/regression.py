@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.optim import Optimizer
 
 from lightning_nanguard.core.model_index import ModelIndex, common_place
 from lightning_nanguard.core.regression import Group, OutlierBatch, Regression
 from lightning_nanguard.recovery.remedies.base import Remedy, RemedyContext
+from lightning_nanguard.recovery.remedies.rates import LowerRate
 from lightning_nanguard.utils.patches import override
 
 _CUT = 0.3
@@ -39,9 +40,10 @@ class CapRate(_AgainstRegression):
     @classmethod
     def against(cls, regression: Regression, in_force: list[Remedy]) -> CapRate:
         ceilings = next((dict(each.ceilings) for each in in_force if isinstance(each, cls)), {})
+        factor = min((each.factor for each in in_force if isinstance(each, LowerRate)), default=1.0)
         for group in regression.groups:
             capped_at = min(ceilings.get(name, math.inf) for name in group.names)
-            ceilings |= dict.fromkeys(group.names, _safe_rate(regression, group, capped_at))
+            ceilings |= dict.fromkeys(group.names, _safe_rate(regression, _as_applied(group, factor), capped_at))
         return cls(ceilings)
 
     @property
@@ -93,6 +95,11 @@ def remedies_for(regression: Regression, in_force: list[Remedy]) -> list[Remedy]
     if regression.outlier:
         return [SkipOutliers.against(regression.outlier)]
     return [CapRate.against(regression, in_force)] if regression.groups else []
+
+
+def _as_applied(group: Group, factor: float) -> Group:
+    """Its rates are those of the schedule, which `lower-rate` multiplies before the cap sees them."""
+    return replace(group, rate=group.rate * factor, earlier_rate=group.earlier_rate and group.earlier_rate * factor)
 
 
 def _safe_rate(regression: Regression, group: Group, capped_at: float) -> float:
