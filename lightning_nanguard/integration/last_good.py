@@ -16,7 +16,7 @@ from lightning_nanguard.core.loop import Capabilities
 from lightning_nanguard.core.world import World
 from lightning_nanguard.integration import compat
 from lightning_nanguard.integration.namespaces import is_a, is_users
-from lightning_nanguard.utils import files
+from lightning_nanguard.utils import files, sharding
 
 NAME = "last-good.ckpt"
 
@@ -24,7 +24,8 @@ NAME = "last-good.ckpt"
 def save(trainer: Any, world: World, capabilities: Capabilities, folder: str) -> str:
     """Write the present state and return the path. A collective: all ranks raise if one cannot write."""
     path = world.all_gather_object(files.join(folder, NAME))[0]
-    with _saving_synchronously(trainer.strategy):
+    with _saving_synchronously(trainer.strategy), ExitStack() as undo:
+        sharding.mark_idle(trainer.strategy.model, undo)
         if capabilities.can_replay and _saves_plainly(trainer.strategy) and compat.checkpoint_builder(trainer):
             world.together(partial(_stream, trainer, path))
         elif files.is_local(path):

@@ -95,6 +95,15 @@ def bypassed(wrapper: nn.Module) -> Iterator[None]:
         yield
 
 
+@uses_private_api("saving FSDP's state under manual optimization")
+def mark_idle(wrapper: nn.Module, undo: ExitStack) -> None:
+    """Between steps. FSDP never learns that a backward inside its root's forward has ended, and refuses to save."""
+    for module in _flat_wrappers(wrapper, with_weights=False):
+        undo.enter_context(Patch(module, "training_state", type(module.training_state).IDLE))
+        if (handle := module._handle) is not None:
+            undo.enter_context(Patch(handle, "_training_state", type(handle._training_state).IDLE))
+
+
 def input_dtype(wrapper: Any) -> torch.dtype | None:
     """The dtype to which FSDP casts a step's arguments, if it does."""
     if not is_flat_wrapper(wrapper) or not wrapper.mixed_precision.cast_root_forward_inputs:

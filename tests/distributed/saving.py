@@ -21,6 +21,17 @@ from tests.distributed.runs import Net
 from tests.helpers import stores  # noqa: F401 (registers the protocol)
 
 
+class Manual(Net):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+
 def stopped_twice(where):
     """The second stop replaces the checkpoint of the first."""
     folder = f"bucket://{where}/betas=[0.9,0.99]" if where.startswith("remote") else runs.FOLDER
@@ -51,6 +62,20 @@ def saved_by_hand():
     resumed = runs.fit(Net(), guard := NaNGuard(), ckpt_path=f"{runs.FOLDER}/10.ckpt")
     save(resumed, None, "after-the-fit")
     return result | {"verdicts": sorted(verdicts), "resumed": [runs.digest(resumed) != "bad", len(guard.incidents)]}
+
+
+def stopped_under_manual_optimization():
+    """Whether the run that resumes from `last-good.ckpt` has the shards and the moments of three good steps."""
+
+    def shards(fitted):
+        (optimizer,) = fitted.optimizers
+        held = [weight for weight in optimizer.param_groups[0]["params"] if weight.numel()]
+        return [[weight.tolist(), optimizer.state[weight]["exp_avg_sq"].tolist()] for weight in held]
+
+    with suppress(NaNGuardError):
+        runs.fit(Manual(faults={3: "input"}), NaNGuard(on_nan="stop", dirpath=runs.FOLDER))
+    resumed = runs.fit(Manual(), ckpt_path=f"{runs.FOLDER}/last-good.ckpt", max_steps=1)
+    return shards(resumed) == shards(runs.fit(Manual(count=3)))
 
 
 def requeue(late):

@@ -30,6 +30,11 @@ def test_checkpoints_that_the_user_saves_are_good_and_change_nothing(tmp_path_fa
         assert (result["verdicts"], result["resumed"]) == (["good"], [True, 2])
 
 
+def test_fsdp_under_manual_optimization_leaves_its_last_good_state(tmp_path_factory):
+    scenario = "distributed.saving.stopped_under_manual_optimization"
+    assert results(tmp_path_factory, "fsdp1", 2, [scenario])(scenario) == [True, True]
+
+
 def test_ranks_that_get_the_requeue_signal_at_different_moments_save_once_and_together(tmp_path_factory):
     scenarios = ["distributed.saving.requeue:0", "distributed.saving.requeue:2"]
     of = results(tmp_path_factory, "ddp", 2, scenarios)
