@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PYTEST = -m pytest -q -n 2 $(ARGS)
 
-.PHONY: demo test lint bench bench-large accuracy test-long test-oldest test-newest test-extras test-ecosystem test-cuda
+.PHONY: demo test lint bench bench-data bench-large accuracy test-long test-oldest test-newest test-extras test-ecosystem test-cuda
 .PRECIOUS: .venv-%/ready
 
 # One environment per file in requirements/.
@@ -45,12 +45,15 @@ lint: .venv-dev/ready
 	.venv-dev/bin/lint-imports
 
 bench: .venv-dev/ready
-	.venv-dev/bin/python -m benchmarks.overhead
+	.venv-dev/bin/python -m benchmarks.overhead --workloads resnet transformer ddp validation many mlp
 	.venv-dev/bin/python -m benchmarks.incidents
-	.venv-dev/bin/python -m benchmarks.dirty_data
 	.venv-dev/bin/python -m benchmarks.snapshots
 
+bench-data: .venv-dev/ready
+	.venv-dev/bin/python -m benchmarks.dirty_data
+
 bench-large: .venv-dev/ready
+	.venv-dev/bin/python -m benchmarks.overhead --workloads very-many
 	.venv-dev/bin/python -m benchmarks.incidents --scale 10 --workloads resnet mlp
 	.venv-dev/bin/python -m benchmarks.dirty_data --scale 10 --seeds 2
 	.venv-dev/bin/python -m benchmarks.dirty_data --width 100 --seeds 2
