@@ -53,10 +53,7 @@ def rebuild(value: Any, items: Items) -> Any:
     if isinstance(value, list | tuple):
         return _sequence_like(value, [child for _, child in items])
     if isinstance(value, MutableMapping):
-        result = _shallow_copy(value)
-        for key, child in items:
-            result[key] = child
-        return result
+        return _mapping_like(value, items)
     state = attributes(value)
     if state is None:
         return kind(dict(items))
@@ -130,6 +127,19 @@ def _sequence_like(value: Any, values: list[Any]) -> Any:
     for name, item in (attributes(value) or {}).items():
         set_attribute(result, name, item)
     return result
+
+
+def _mapping_like(value: Any, items: Items) -> Any:
+    try:
+        return _filled(_shallow_copy(value), items)
+    except RuntimeError:  # it is locked against writes, and only its own `copy` leaves the lock behind
+        return _filled(value.copy(), items)
+
+
+def _filled(mapping: Any, items: Items) -> Any:
+    for key, child in items:
+        mapping[key] = child
+    return mapping
 
 
 def _object_like(value: Any, state: dict[str, Any], fields: dict[Any, Any]) -> Any:

@@ -133,7 +133,8 @@ def test_a_stored_remedy_prevents_its_fault(remedy):
     case = scoring.load(kit.ROOT / "tests" / "cases" / f"{REMEDIES[remedy]['case']}.py")
     assert scoring.run(case, SaveAtTheStart(), max_steps=1).error is None
     checkpoint = torch.load("start.ckpt", weights_only=True)
-    checkpoint["callbacks"]["NaNGuard"] = REMEDIES[remedy]["state"]
+    # Lightning 2.5 cannot resume BaseFinetuning from before its first epoch, so the other callbacks start afresh.
+    checkpoint["callbacks"] = {"NaNGuard": REMEDIES[remedy]["state"]}
     torch.save(checkpoint, "start.ckpt")
 
     guard = ng.NaNGuard(heal="all", monitors=False)

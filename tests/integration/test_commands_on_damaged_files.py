@@ -180,7 +180,7 @@ def save_sharded(folder, step, weight=1.0, moment=1.0):
     weights = {"head.weight": torch.tensor([weight, 2.0]), "mask": torch.tensor([0, -INF])}
     state = {"head.weight": {"exp_avg": torch.tensor([moment, 0.0])}}
     saved = {"model": weights, "optimizer_0": {"state": state, "param_groups": [{"lr": 0.1}]}}
-    dcp.save(saved, checkpoint_id=folder, no_dist=True)
+    dcp.save(saved, checkpoint_id=folder)
     torch.save({"global_step": step}, f"{folder}/meta.pt")
 
 

@@ -9,21 +9,21 @@ from tests.kit import INF, Net, data, fit
 
 
 class Columns(torch.Tensor):
-    """An op keeps this class, and loses `names`."""
+    """An op keeps this class, and loses `labels`."""
 
     def column(self, name):
-        return self[:, self.names.index(name)].as_subclass(torch.Tensor)
+        return self[:, self.labels.index(name)].as_subclass(torch.Tensor)
 
 
 class StrictColumns(Columns):
-    """Its own methods count on `names`."""
+    """Its own methods count on `labels`."""
 
     def __new__(cls, values):
         return super().__new__(cls, values)
 
     def to(self, *args, **kwargs):
         result = super().to(*args, **kwargs)
-        result.names = self.names
+        result.labels = self.labels
         return result
 
 
@@ -42,7 +42,7 @@ def test_a_batch_field_of_a_tensor_subclass_keeps_its_class_and_attributes(kind,
     batches = data(8, {1: fault, 5: fault})
     for batch in batches:
         batch["x"] = batch["x"].as_subclass(kind)
-        batch["x"].names = list("abcd")
+        batch["x"].labels = list("abcd")
     fit(ByName(), batches, guard := NaNGuard())
     assert [(each.cause, each.samples, each.action) for each in guard.incidents] == [
         (cause, (3,), "skip"),

@@ -19,6 +19,7 @@ from tests.integration.test_docs import CAUSES, PAGES, blocks, run, sections
 def without_figures(report):
     """Rounding, versions and line numbers differ between machines and edits, and move the line breaks with them."""
     report = re.sub(r"Device .*", "Device", report)
+    report = re.sub(r"  # type: .*", "", report)  # in a line of torch's
     return re.sub(r"-?\d[\d.,]*(e[+-]\d+)?", "#", report).split()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from tensordict import TensorDict, lazy_stack
+from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import default_collate
 from torch_geometric.data import Batch, Data, HeteroData
@@ -69,7 +69,8 @@ COLLATES = {
     "followed": lambda samples: Batch.from_data_list([graph(sample) for sample in samples], follow_batch=["x"]),
     "hetero": lambda samples: (Batch.from_data_list([hetero_graph(sample) for sample in samples]), names(samples)),
     "nested tensordict": lambda samples: TensorDict(
-        {"next": {"x": stacked(samples, 7)}, "name": names(samples)}, [len(samples)]
+        {"next": {"x": stacked(samples, 7)}, "name": NonTensorStack(*map(NonTensorData, names(samples)))},
+        [len(samples)],
     ),
     "lazy": lambda samples: lazy_stack([TensorDict({"x": values(sample, 7)}) for sample in samples]),
     "packed": lambda samples: (pack_sequence([graph(s).x for s in samples], False), torch.tensor(samples)),
