@@ -63,8 +63,12 @@ def has_advice(path):
     return '"advice":' in path.read_text()
 
 
+def if_it_can_fail(path):
+    return pytest.mark.skipif(not scoring.can_fail(path), reason="this torch does not have the fault")
+
+
 def marks(path):
-    absent = pytest.mark.skipif(not scoring.can_fail(path), reason="this torch does not have the fault")
+    absent = if_it_can_fail(path)
     if has_advice(path) or path.stem in SLOW:  # by default, only its first report is looked at
         return [absent, pytest.mark.long]
     return [absent, pytest.mark.pretrained, pytest.mark.long] if path.stem.startswith("hf_") else [absent]
@@ -85,7 +89,12 @@ def check_diagnosis(path, expect, first):
 
 
 @pytest.mark.parametrize(
-    "path", [pytest.param(path, id=path.stem) for path in scoring.CASES if has_advice(path) or path.stem in SLOW]
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=if_it_can_fail(path))
+        for path in scoring.CASES
+        if has_advice(path) or path.stem in SLOW
+    ],
 )
 def test_the_first_report_leads_to_the_cure(path):
     case, guard = scoring.load(path), FirstOnly()
