@@ -166,7 +166,7 @@ class RaisingBeforeSync(Raising):
         return loss
 
 
-class RaisingManual(Raising):
+class Manual(Net):
     def __init__(self, **options):
         super().__init__(**options)
         self.automatic_optimization = False
@@ -175,6 +175,10 @@ class RaisingManual(Raising):
         self.optimizers().zero_grad()
         self.manual_backward(self.loss(batch))
         self.optimizers().step()
+
+
+class RaisingManual(Manual, Raising):
+    pass
 
 
 class RaisingBetweenCollectives(Raising):

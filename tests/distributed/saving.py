@@ -17,19 +17,8 @@ from lightning_nanguard import NaNGuard, NaNGuardError
 from lightning_nanguard.detection.checkpoints import scan
 from tests import kit
 from tests.distributed import runs
-from tests.distributed.runs import Net
+from tests.distributed.runs import Manual, Net
 from tests.helpers import stores  # noqa: F401 (registers the protocol)
-
-
-class Manual(Net):
-    def __init__(self, **options):
-        super().__init__(**options)
-        self.automatic_optimization = False
-
-    def training_step(self, batch, batch_idx):
-        self.optimizers().zero_grad()
-        self.manual_backward(self.loss(batch))
-        self.optimizers().step()
 
 
 def stopped_twice(where):

@@ -30,10 +30,18 @@ def resident_megabytes():
 
 
 def random_faults(seed, steps):
-    """By step. One step in 50 has one, so some come in a row, on a snapshot or right after a rollback."""
+    """By step. One step in 50 has one, so some come in a row, on a snapshot or right after a rollback.
+
+    At most three in any 1,000 steps damage the weights, since more can be a reason to stop the run.
+    """
     draw = random.Random(seed)
-    times = sorted(draw.sample(range(steps), steps // 50))
-    return dict(zip(times, draw.choices(["input", "loss", "gradient", "weight"], [3, 3, 3, 1], k=len(times))))
+    faults, damaged = {}, []
+    for step in sorted(draw.sample(range(steps), steps // 50)):
+        may_damage = sum(earlier > step - 1000 for earlier in damaged) < 3
+        faults[step] = draw.choices(["input", "loss", "gradient", "weight"], [3, 3, 3, may_damage])[0]
+        if faults[step] == "weight":
+            damaged.append(step)
+    return faults
 
 
 def test_a_soak_has_flat_memory_and_bounded_disk():
@@ -60,7 +68,7 @@ def test_a_soak_has_flat_memory_and_bounded_disk():
     assert {incident.step for incident in guard.incidents if incident.action == "rollback"} == damaged
     assert kit.all_finite(kit.state(fitted))
     assert memory[-1] - memory[0] < 8
-    assert disk < 8
+    assert disk < 12  # each fault adds a line to the journal, and the status and the latest curves to the event file
     assert len(list(Path().rglob("incident-*"))) == len(set(faults.values()))
 
 

@@ -192,7 +192,8 @@ def test_nothing_is_replayed_where_it_may_not_be(options):
 def test_a_restless_loss_gets_few_replays(console):
     counted = Counted(model := declines.Restless())
     fit(model, NaNGuard(), max_epochs=5)
-    assert 5 < len(counted.calls) - 10_000 <= 20
+    budget = 6 + 10_000 // 800
+    assert 5 < len(counted.calls) - 10_000 <= budget + 4  # a test that has begun is finished
     assert not console()
 
 
