@@ -99,7 +99,7 @@ def measure(workload):
     ]
     peaks = run(workload, False, profiled=(FAULT - 1, FAULT))[1]
     cells = [
-        f"{1000 * step:.3g} ms",
+        f"{1000 * step:,.1f} ms",
         *(f"{seconds / step - 1:.1f}" for seconds in extra),
         f"{peaks[FAULT] / peaks[FAULT - 1]:.2f}x",
     ]
