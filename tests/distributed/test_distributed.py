@@ -260,12 +260,14 @@ def test_four_ranks(tmp_path_factory):
         check_fault(alike(of(scenario)), scenario, 4)
 
 
+@pytest.mark.xdist_group("ddp")
 def test_work_with_collectives_that_fails_on_one_rank_is_given_up_by_all(ddp):
     result = alike(ddp("distributed.lone_failures.in_a_remedy:propose"))
     assert (result["remedies"], result["warned"]) == ([], ["NaNGuard: choosing a remedy"])
     assert ddp("distributed.lone_failures.in_nested_work") == [[[0, 1], [0, 1]]] * 2
 
 
+@pytest.mark.xdist_group("ddp")
 def test_a_remedy_that_one_rank_cannot_apply_is_in_force_on_none(ddp):
     first, second = ddp("distributed.lone_failures.in_a_remedy:attach")
     assert second["warned"] == ["NaNGuard: applying a remedy"]
@@ -273,5 +275,6 @@ def test_a_remedy_that_one_rank_cannot_apply_is_in_force_on_none(ddp):
     assert "neutralise-gradient" not in first["remedies"]
 
 
+@pytest.mark.xdist_group("ddp")
 def test_an_exception_in_the_optimizer_of_one_rank_is_rolled_back_by_all(ddp):
     assert alike(ddp("distributed.lone_failures.in_the_optimizer"))["incidents"] == [[6, "optimizer", "rollback"]]
