@@ -226,6 +226,20 @@ class TestDDP:
             assert first["equals_plain"] and second["equals_plain"] and first["state"] != second["state"]
             assert [incident["action"] for incident in first["incidents"]] == actions
 
+    def test_work_with_collectives_that_fails_on_one_rank_is_given_up_by_all(self, ddp):
+        result = alike(ddp("distributed.lone_failures.in_a_remedy:propose"))
+        assert (result["remedies"], result["warned"]) == ([], ["NaNGuard: choosing a remedy"])
+        assert ddp("distributed.lone_failures.in_nested_work") == [[[0, 1], [0, 1]]] * 2
+
+    def test_a_remedy_that_one_rank_cannot_apply_is_in_force_on_none(self, ddp):
+        first, second = ddp("distributed.lone_failures.in_a_remedy:attach")
+        assert second["warned"] == ["NaNGuard: applying a remedy"]
+        assert (first["remedies"], first["state"]) == (second["remedies"], second["state"])
+        assert "neutralise-gradient" not in first["remedies"]
+
+    def test_an_exception_in_the_optimizer_of_one_rank_is_rolled_back_by_all(self, ddp):
+        assert alike(ddp("distributed.lone_failures.in_the_optimizer"))["incidents"] == [[6, "optimizer", "rollback"]]
+
 
 def test_an_exception_between_the_models_collectives_ends_the_job_with_its_report(tmp_path):
     codes, output = launch(tmp_path, "ddp", 2, ["exception_between_collectives"], seconds=55)  # the group waits for 60
@@ -258,23 +272,3 @@ def test_four_ranks(tmp_path_factory):
     of = results(tmp_path_factory, "ddp", 4, list(FAULTS))
     for scenario in FAULTS:
         check_fault(alike(of(scenario)), scenario, 4)
-
-
-@pytest.mark.xdist_group("ddp")
-def test_work_with_collectives_that_fails_on_one_rank_is_given_up_by_all(ddp):
-    result = alike(ddp("distributed.lone_failures.in_a_remedy:propose"))
-    assert (result["remedies"], result["warned"]) == ([], ["NaNGuard: choosing a remedy"])
-    assert ddp("distributed.lone_failures.in_nested_work") == [[[0, 1], [0, 1]]] * 2
-
-
-@pytest.mark.xdist_group("ddp")
-def test_a_remedy_that_one_rank_cannot_apply_is_in_force_on_none(ddp):
-    first, second = ddp("distributed.lone_failures.in_a_remedy:attach")
-    assert second["warned"] == ["NaNGuard: applying a remedy"]
-    assert (first["remedies"], first["state"]) == (second["remedies"], second["state"])
-    assert "neutralise-gradient" not in first["remedies"]
-
-
-@pytest.mark.xdist_group("ddp")
-def test_an_exception_in_the_optimizer_of_one_rank_is_rolled_back_by_all(ddp):
-    assert alike(ddp("distributed.lone_failures.in_the_optimizer"))["incidents"] == [[6, "optimizer", "rollback"]]
